@@ -1,0 +1,1 @@
+"""A functional graph compiler for JAX."""

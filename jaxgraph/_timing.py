@@ -1,0 +1,20 @@
+"""Fair timing of rival functions."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import jax
+
+
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 15, warmup: int = 2
+) -> dict[str, float]:
+    """Time each contender, taking turns so that drift in the machine hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(warmup + rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[warmup:]) for name, times in samples.items()}

@@ -1,0 +1,1 @@
+"""Operations that work in any JAX program."""

@@ -1,0 +1,1 @@
+"""Split a graph into regions and hand them to backends."""

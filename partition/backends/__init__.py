@@ -1,0 +1,1 @@
+"""The backends that `optimize_for` knows by name."""

@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["KERAS_BACKEND"] = "jax"
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def outside_case():
+    """Find a file of outside test data beside the checkout, or skip the test."""
+
+    def find(name):
+        path = Path(__file__).parents[2] / "shared" / "cases" / name
+        if not path.exists():
+            pytest.skip(f"{name} is not beside this checkout")
+        return path
+
+    return find
