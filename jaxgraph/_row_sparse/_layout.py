@@ -1,0 +1,122 @@
+"""The format of a RowSparse: checking it, restoring it and describing it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ._ids import distinct, per_row, sum_rows
+
+if TYPE_CHECKING:
+    from ._array import RowSparse
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else ()
+    if not sizes or min(sizes) < 0 or sizes[0] >= np.iinfo(np.int32).max:
+        raise ValueError(
+            f"The shape of a RowSparse is (rows, *row_shape), with fewer than 2**31 - 1 rows, "
+            f"but got {shape!r}."
+        )
+    return sizes
+
+
+def check_sizes(values: Array, ids: Array | None, shape: tuple[int, ...]) -> None:
+    if ids is not None and ids.ndim != 1:
+        raise ValueError(f"indices must be a vector, but has shape {ids.shape}. Flatten it.")
+    expected = shape if ids is None else (len(ids), *shape[1:])
+    if values.shape != expected:
+        raise ValueError(
+            f"values has shape {values.shape}, but {expected[0]} rows of an array of shape "
+            f"{shape} have shape {expected}. Give one row of values for each index."
+        )
+
+
+def check_format(array: RowSparse) -> None:
+    array._refuse_stack()
+    if isinstance(array.indices, jax.core.Tracer):
+        raise ValueError("check_format reads the indices. Call it outside jit, scan and vmap.")
+    ids, rows = np.asarray(array.indices), array.shape[0]
+    holds_data = np.asarray(array.values != 0).any(axis=tuple(range(1, array.ndim)))
+    outside = (ids < 0) | (ids > rows) | ((ids == rows) & holds_data)
+    if outside.any():
+        slot = outside.argmax()
+        raise ValueError(f"indices[{slot}] is {ids[slot]}, but the rows are 0 to {rows - 1}.")
+    disordered = (ids[1:] <= ids[:-1]) & (ids[1:] < rows)
+    if disordered.any():
+        slot = disordered.argmax() + 1
+        raise ValueError(
+            f"indices must rise strictly, but indices[{slot}] is {ids[slot]} after "
+            f"{ids[slot - 1]}. sum_duplicates() puts them in order."
+        )
+
+
+def sum_duplicates(array: RowSparse, capacity: int | None) -> RowSparse:
+    array._refuse_stack()
+    if array._is_full and capacity is None:
+        return array
+    values, ids = _summed(array.values, array._row_ids(), array.shape[0])
+    if capacity is not None:
+        values, ids = resized(values, ids, array.shape[0], capacity)
+    return array._with_rows(values, ids)
+
+
+@jax.jit(static_argnames="rows")
+def _summed(values: Array, ids: Array, rows: int) -> tuple[Array, Array]:
+    def merge() -> tuple[Array, Array]:
+        unique, slots = distinct(ids, rows)
+        return sum_rows(values, slots, len(unique)), unique
+
+    if len(ids) > rows:
+        values, ids = merge()
+    else:
+        in_order = jnp.all((ids[1:] > ids[:-1]) | (ids[1:] == rows))
+        values, ids = lax.cond(in_order, lambda: (values, ids), merge)
+    return jnp.where(per_row(ids < rows, values), values, jnp.zeros((), values.dtype)), ids
+
+
+def resized(values: Array, ids: Array, rows: int, capacity: int) -> tuple[Array, Array]:
+    """Add or remove empty slots at the end."""
+    if capacity < 0:
+        raise ValueError(f"capacity cannot be negative, but is {capacity}.")
+    if capacity >= len(ids):
+        more = [(0, capacity - len(ids))] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values, more), jnp.pad(ids, more[0], constant_values=rows)
+    return guard_capacity(values[:capacity], jnp.sum(ids < rows)), ids[:capacity]
+
+
+def guard_capacity(values: Array, needed: Array) -> Array:
+    """Make sure that nobody overlooks it when `values` has fewer slots than are `needed`."""
+    if not isinstance(needed, jax.core.Tracer):
+        if needed > len(values):
+            raise ValueError(f"{needed} rows do not fit a capacity of {len(values)}. Raise it.")
+        return values
+    if not jnp.issubdtype(values.dtype, jnp.inexact) or len(values) == 0:
+        raise ValueError(
+            f"Under jit, rows that exceed the capacity are reported as NaN, which {len(values)} "
+            f"slots of {values.dtype} cannot hold. Use floats, or a capacity that fits every row."
+        )
+    return jnp.where(needed > len(values), jnp.nan, values)
+
+
+def describe(array: RowSparse) -> str:
+    values, ids = array._values, array._ids
+    if not isinstance(values, Array) or values.ndim < array.ndim:
+        return f"RowSparse(shape={array.shape}, values={values!r})"
+    parts = [f"{array.dtype}{list(array.shape)}", f"capacity={array.capacity}"]
+    if array._batch_shape:
+        parts.append(f"stacked={array._batch_shape}")
+    elif ids is None:
+        parts.append("rows=all")
+    elif isinstance(ids, Array) and not isinstance(ids, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            stored = np.asarray(array.indices)
+        stored = stored[stored != array.shape[0]]
+        parts.append("rows=" + np.array2string(stored, separator=", ", threshold=8))
+    return f"RowSparse({', '.join(parts)})"
