@@ -1,0 +1,195 @@
+"""Making a new graph from an old one. Equations are reused, never traced again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jax.extend.core import ClosedJaxpr, Literal, Var
+
+from jaxgraph._attrs import AttrValue, scope_name
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.bodies import with_bodies
+from jaxgraph._jax.calls import CallMaker
+from jaxgraph._jax.equations import rewire
+from jaxgraph._jax.types import Value
+
+from .inline import Inliner, fixed_values
+from .node import Node
+from .order import CycleError, describe_path, schedule
+from .region import Region
+from .replacement import trace_replacement
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+
+class _Swap(NamedTuple):
+    region: Region
+    body: ClosedJaxpr
+    # What the body takes the place of: the region's nodes, or the call that already holds them.
+    positions: Sequence[int]
+    inputs: Sequence[Value]
+    outputs: Sequence[Var]
+
+
+def replace(graph: Graph, replacements: Mapping[Region, Callable[..., Any]]) -> Graph:
+    if not replacements:
+        return graph
+    calls = {node.region: node for node in graph.walk() if node.region}
+    swaps: dict[Graph, list[_Swap]] = defaultdict(list)
+    owners: dict[Node, Region] = {}
+    for region, function in replacements.items():
+        if not isinstance(region, Region):
+            raise GraphError(
+                f"replace takes {{region: function}}, and got the key {region!r}. "
+                "Make a region with graph.region(nodes)."
+            )
+        call = calls.get(region)
+        nodes = (call,) if call else region.nodes
+        places = [graph._place_of(node) for node in nodes]
+        for node in nodes:
+            _claim(node, region, owners)
+        boundary = call or region
+        body = trace_replacement(region, function)
+        positions = [position for _, position in places]
+        swaps[places[0][0]].append(
+            _Swap(region, body, positions, boundary.inputs, boundary.outputs)
+        )
+
+    maker = CallMaker()
+    edited = _edit_levels(
+        graph,
+        lambda level, nodes: (
+            _Splicer(level, nodes, maker).splice(swaps[level]) if level in swaps else None
+        ),
+    )
+    gone = {node._lineage for node in owners}
+    notes = tuple(n for n in graph.notes if not (n.node and n.node._lineage in gone))
+    return dataclasses.replace(edited, notes=notes)
+
+
+def set_attrs(graph: Graph, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> Graph:
+    levels = {graph._place_of(node)[0] for node in attrs}
+    scopes = {node._lineage: scope_name(values) for node, values in attrs.items()}
+
+    def mark(node: Node) -> Node:
+        if node._lineage not in scopes:
+            return node
+        old = node.eqn.source_info
+        new = old.replace(name_stack=old.name_stack.extend(scopes[node._lineage]))
+        bodies = tuple(_enclose(body, old, new) for body in node.bodies)
+        return dataclasses.replace(node, eqn=node.eqn.replace(source_info=new), bodies=bodies)
+
+    return _edit_levels(
+        graph,
+        lambda level, nodes: (
+            dataclasses.replace(level, nodes=tuple(map(mark, nodes))) if level in levels else None
+        ),
+    )
+
+
+def _enclose(body: Graph, old: object, new: Any) -> Graph:
+    """The body, with its nodes inheriting from the record `new` in place of `old`."""
+    nodes = tuple(
+        dataclasses.replace(
+            node,
+            bodies=tuple(_enclose(inner, old, new) for inner in node.bodies),
+            _enclosing=tuple(new if record is old else record for record in node._enclosing),
+        )
+        for node in body.nodes
+    )
+    return dataclasses.replace(body, nodes=nodes)
+
+
+def _claim(node: Node, region: Region, owners: dict[Node, Region]) -> None:
+    for held in (node, *(inner for body in node.bodies for inner in body.walk())):
+        if owners.setdefault(held, region) is not region:
+            raise GraphError(
+                f"{held} is in both {owners[held]} and {region}. "
+                "Replace overlapping regions in separate steps."
+            )
+
+
+def _edit_levels(level: Graph, edit: Callable[[Graph, tuple[Node, ...]], Graph | None]) -> Graph:
+    """Apply `edit(level, nodes)` to each body and then to the graph; None means no change."""
+
+    def with_edited_bodies(node: Node) -> Node:
+        bodies = tuple(_edit_levels(body, edit) for body in node.bodies)
+        if bodies == node.bodies:
+            return node
+        eqn = with_bodies(node.eqn, [body.jaxpr for body in bodies])
+        return dataclasses.replace(node, eqn=eqn, bodies=bodies)
+
+    nodes = tuple(with_edited_bodies(node) if node.bodies else node for node in level.nodes)
+    unedited = level if nodes == level.nodes else dataclasses.replace(level, nodes=nodes)
+    return edit(level, nodes) or unedited
+
+
+class _Splicer:
+    """Rebuilds one level of a graph with some of its nodes swapped out."""
+
+    def __init__(self, level: Graph, nodes: tuple[Node, ...], maker: CallMaker) -> None:
+        self._level, self._nodes, self._maker = level, nodes, maker
+        self._built = Inliner(type(level), level._fixed, nodes[0]._enclosing)
+        # What now stands for a value. With a slot for each edge, each reader takes the next one.
+        self._stand_ins: dict[Var, list[Value]] = {}
+
+    def splice(self, swaps: Sequence[_Swap]) -> Graph:
+        level, built = self._level, self._built
+        try:
+            steps = schedule(level._predecessors, (swap.positions for swap in swaps))
+        except CycleError as cycle:
+            path = describe_path([self._nodes[position] for position in cycle.path])
+            raise GraphError(
+                f"These regions would wait for their own results, along {path}. "
+                "Take the nodes on that path into one region, or split a region there."
+            ) from None
+        swap_at = {swap.positions[0]: swap for swap in swaps}
+        for step in steps:
+            if swap := swap_at.get(step):
+                self._emit_swap(swap)
+            else:
+                self._emit_node(self._nodes[step])
+        return dataclasses.replace(
+            level,
+            nodes=tuple(built.nodes),
+            outputs=tuple(self._read(level.outputs)),
+            _closed_over={**level._closed_over, **built.constants},
+            _fixed={**level._fixed, **fixed_values(built.constants)},
+            _is_high=level._is_high or any(swap.body.jaxpr.is_high for swap in swaps),
+        )
+
+    def _emit_node(self, node: Node) -> None:
+        if self._stand_ins and (inputs := self._read(node.eqn.invars)) != node.eqn.invars:
+            node = dataclasses.replace(node, eqn=rewire(node.eqn, inputs))
+        self._built.nodes.append(node)
+
+    def _emit_swap(self, swap: _Swap) -> None:
+        region, first = swap.region, self._nodes[swap.positions[0]]
+        inputs = self._read(swap.inputs)
+        results: Sequence[Value]
+        if region.name is None:
+            results = self._built.inline(swap.body, inputs, first.eqn.source_info)
+        else:
+            first_slot = {value: slot for slot, value in reversed(list(enumerate(swap.outputs)))}
+            results = outputs = [
+                value if first_slot[value] == slot else Var(value.aval)
+                for slot, value in enumerate(swap.outputs)
+            ]
+            eqn = self._maker.call(region.name, swap.body, inputs, outputs, beside=first.eqn)
+            self._built.nodes.append(Node(eqn, (), region, first._enclosing))
+            if len(first_slot) == len(outputs):
+                return
+        for value, result in zip(reversed(swap.outputs), reversed(results), strict=True):
+            self._stand_ins.setdefault(value, []).append(result)
+
+    def _read(self, values: Sequence[Value]) -> list[Value]:
+        return [self._stand_in(value) for value in values]
+
+    def _stand_in(self, value: Value) -> Value:
+        if isinstance(value, Literal) or not (waiting := self._stand_ins.get(value)):
+            return value
+        return waiting.pop() if len(waiting) > 1 else waiting[0]

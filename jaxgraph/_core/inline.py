@@ -1,0 +1,104 @@
+"""Turning a jaxpr into nodes, with every plain `jit` inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax.core import Tracer
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.source_info_util import SourceInfo
+
+from jaxgraph._jax.bodies import Body, bodies_of, with_bodies
+from jaxgraph._jax.calls import donated_inputs, is_plain_jit, without_donation
+from jaxgraph._jax.equations import rewire
+from jaxgraph._jax.source import nested
+from jaxgraph._jax.types import Value, is_ref
+
+from .node import Node
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+
+def fixed_values(constants: Mapping[Var, Any]) -> dict[Var, Any]:
+    """The constants that are plain arrays. A closed-over tracer or Ref has no fixed value."""
+    return {v: x for v, x in constants.items() if not (isinstance(x, Tracer) or is_ref(v))}
+
+
+class Inliner:
+    """Collects the nodes and constants of one level of a graph."""
+
+    def __init__(
+        self,
+        graph_type: type[Graph],
+        fixed: Mapping[Var, Any],
+        enclosing: tuple[SourceInfo, ...] = (),
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Var, Any] = {}
+        self._graph_type = graph_type
+        self._fixed = dict(fixed)
+        self._enclosing = enclosing
+        self._constant_vars: dict[tuple[int, object], Var] = {}
+
+    def graph(self, closed: ClosedJaxpr, inputs: Sequence[Var]) -> Graph:
+        outputs = self.inline(closed, inputs)
+        return self._graph_type(
+            nodes=tuple(self.nodes),
+            inputs=tuple(inputs),
+            outputs=tuple(outputs),
+            _closed_over=self.constants,
+            _fixed=self._fixed,
+            _is_high=closed.jaxpr.is_high,
+        )
+
+    def inline(
+        self, closed: ClosedJaxpr, operands: Sequence[Value], call: SourceInfo | None = None
+    ) -> list[Value]:
+        """Append a copy of `closed` applied to `operands`, and return its results.
+
+        The copy has fresh variables, because JAX shares one body between many calls.
+        """
+        jaxpr = closed.jaxpr
+        renamed: dict[Var, Value] = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            renamed[var] = self._constant(var, value)
+        for eqn in jaxpr.eqns:
+            inputs = [v if isinstance(v, Literal) else renamed[v] for v in eqn.invars]
+            source = nested(call, eqn.source_info) if call else eqn.source_info
+            results: Sequence[Value]
+            if is_plain_jit(eqn):
+                results = self.inline(eqn.params["jaxpr"], inputs, source)
+            else:
+                results = outputs = [Var(var.aval) for var in eqn.outvars]
+                copy = rewire(eqn, inputs, outputs, source)
+                if call and donated_inputs(eqn):
+                    copy = without_donation(copy)  # JAX ignored it inside the outer jit
+                self.nodes.append(self._node(copy))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return [v if isinstance(v, Literal) else renamed[v] for v in jaxpr.outvars]
+
+    def _constant(self, var: Var, value: Any) -> Var:
+        key = (id(value), var.aval)
+        if key not in self._constant_vars:
+            fresh = self._constant_vars[key] = Var(var.aval)
+            self.constants[fresh] = value
+            self._fixed |= fixed_values({fresh: value})
+        return self._constant_vars[key]
+
+    def _node(self, eqn: JaxprEqn) -> Node:
+        bodies = tuple(self._body(body, eqn.source_info) for body in bodies_of(eqn))
+        if bodies:
+            eqn = with_bodies(eqn, [body.jaxpr for body in bodies])
+        return Node(eqn, bodies, None, self._enclosing)
+
+    def _body(self, body: Body, source: SourceInfo) -> Graph:
+        inputs = [Var(var.aval) for var in body.jaxpr.jaxpr.invars]
+        fixed = {
+            inner: self._fixed[outer]
+            for inner, outer in zip(inputs, body.invariants, strict=False)
+            if not isinstance(outer, Literal) and outer in self._fixed
+        }
+        inliner = Inliner(self._graph_type, fixed, (source, *self._enclosing))
+        return inliner.graph(body.jaxpr, inputs)

@@ -1,0 +1,1 @@
+"""All knowledge of JAX versions, and of how primitives hold their bodies."""

@@ -1,0 +1,43 @@
+"""Access to JAX's tracing machinery."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import TraceTag, set_current_trace, take_current_trace
+from jax.interpreters import ad
+from jax.tree_util import Partial
+
+
+@jax.jit
+def _fresh_token() -> Partial:
+    return Partial(lambda: None)  # a pytree with no leaves, unequal to every other
+
+
+def trace_context() -> Hashable:
+    """A key that changes with every setting that would make `jax.jit` trace again.
+
+    JAX does not publish that list (64-bit mode, matmul precision, mesh, axis names and more),
+    so this asks its cache.
+    """
+    return jax.tree.structure(_fresh_token.eval_shape())
+
+
+def default_platform() -> str:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return str(getattr(device, "platform", device) or jax.default_backend())
+
+
+def jvp_keeping_zeros(
+    fn: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp` with symbolic zeros in and out. A real zero times infinity would be NaN."""
+    with take_current_trace() as parent:
+        trace = ad.JVPTrace(parent, TraceTag())
+        operands = [
+            primal if type(tangent) is ad.Zero else ad.JVPTracer(trace, primal, tangent)
+            for primal, tangent in zip(primals, tangents, strict=True)
+        ]
+        with set_current_trace(trace):
+            pairs = [trace.to_primal_tangent_pair(out) for out in fn(*operands)]
+    return [primal for primal, _ in pairs], [tangent for _, tangent in pairs]
