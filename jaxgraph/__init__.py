@@ -1,9 +1,11 @@
 """A functional graph compiler for JAX."""
 
+from . import partition
 from ._core import Graph, Node, Note, Region, trace
 from ._errors import GraphError, MismatchError
 from ._transform import transform
 from ._verify import verify
+from .partition._split import optimize_for
 
 __all__ = [
     "Graph",
@@ -12,6 +14,8 @@ __all__ = [
     "Node",
     "Note",
     "Region",
+    "optimize_for",
+    "partition",
     "trace",
     "transform",
     "verify",

@@ -58,7 +58,7 @@ class Layout:
     def arrays_of(self, arguments: Any) -> list[Any]:
         """The arrays in `arguments`, whose other leaves must be the ones of this layout."""
         found, structure = jax.tree.flatten_with_path(arguments)
-        if structure != self.structure:  # type: ignore[operator]
+        if structure != self.structure:
             raise _misfit(f"it takes (args, kwargs) as {self.structure} and got {structure}")
         arrays = []
         for (path, leaf), expected in zip(found, self.leaves, strict=True):
@@ -105,7 +105,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.target is self.target
 
 
-def _snapshot(leaf: Any, seen: set[int]) -> Hashable:
+def _snapshot(leaf: Any, seen: set[int]) -> object:
     """A key for a non-array leaf as it is now, so that editing a settings object plans anew."""
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)  # tells 0.0 from -0.0, and makes NaN equal itself
@@ -113,22 +113,23 @@ def _snapshot(leaf: Any, seen: set[int]) -> Hashable:
         return set, frozenset(leaf)
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, leaf.tobytes()
-    if type(leaf).__hash__ not in (None, object.__hash__) and _hashes(leaf):
-        return type(leaf), leaf
+    kind: Any = type(leaf)
+    if kind.__hash__ is not object.__hash__ and _hashes(leaf):
+        return kind, leaf
     is_code = isinstance(leaf, type | ModuleType) or hasattr(leaf, "__qualname__")
     if is_code or is_array(leaf) or id(leaf) in seen:
         return _Identity(leaf)
     seen.add(id(leaf))
     names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
     fields, structure = jax.tree.flatten([getattr(leaf, name, None) for name in names])
-    compares_by_fields = bool(names) and type(leaf).__eq__ is not object.__eq__
-    owner = type(leaf) if compares_by_fields else _Identity(leaf)
+    compares_by_fields = bool(names) and kind.__eq__ is not object.__eq__
+    owner = kind if compares_by_fields else _Identity(leaf)
     return owner, tuple(names), structure, tuple(_snapshot(field, seen) for field in fields)
 
 
 def _hashes(leaf: object) -> bool:
     try:
         hash(leaf)
-    except TypeError:  # a frozen dataclass that holds a list, for one
+    except TypeError:  # also raised by a frozen dataclass that holds a list
         return False
     return True

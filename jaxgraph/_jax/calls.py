@@ -36,7 +36,7 @@ def without_donation(eqn: JaxprEqn) -> JaxprEqn:
 def with_params(eqn: JaxprEqn, params: dict[str, object]) -> JaxprEqn:
     """The equation with other bodies in its parameters, and with their effects."""
     _, effects = eqn.primitive.abstract_eval(*(value.aval for value in eqn.invars), **params)
-    return new_jaxpr_eqn(  # type: ignore[no-any-return]
+    return new_jaxpr_eqn(
         eqn.invars, eqn.outvars, eqn.primitive, params, effects, eqn.source_info, eqn.ctx
     )
 

@@ -26,7 +26,7 @@ def replay(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     context = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
     with context, eqn.ctx.manager:
         out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return out if eqn.primitive.multiple_results else [out]  # type: ignore[no-any-return]
+    return out if eqn.primitive.multiple_results else [out]
 
 
 def evaluate(closed: ClosedJaxpr, *args: Any) -> list[Any]:
@@ -106,3 +106,8 @@ def bind_inputs(closed: ClosedJaxpr, values: Mapping[int, Any]) -> ClosedJaxpr:
         jaxpr.outvars,
         is_high=jaxpr.is_high,
     )
+
+
+def visible_effects(closed: ClosedJaxpr) -> frozenset[Effect]:
+    """The effects that a caller sees, which leave out the use of the jaxpr's own Refs."""
+    return frozenset(e for e in closed.effects if type(e).__name__ != "InternalMutableArrayEffect")

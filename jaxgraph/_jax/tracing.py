@@ -24,7 +24,7 @@ def trace_context() -> Hashable:
 
 
 def default_platform() -> str:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.config.jax_default_device
     return str(getattr(device, "platform", device) or jax.default_backend())
 
 
@@ -41,3 +41,22 @@ def jvp_keeping_zeros(
         with set_current_trace(trace):
             pairs = [trace.to_primal_tangent_pair(out) for out in fn(*operands)]
     return [primal for primal, _ in pairs], [tangent for _, tangent in pairs]
+
+
+def batched_outputs(
+    vmap: Callable[..., Any], fn: Callable[..., Sequence[Any]], args: Sequence[Any]
+) -> list[bool]:
+    """Which outputs of `fn` vary along the axis that `vmap` maps. Nothing is computed."""
+    found: list[bool] = []
+
+    @jax.custom_batching.custom_vmap
+    def probe(outputs: list[Any]) -> list[Any]:
+        return outputs
+
+    @probe.def_vmap
+    def record(size: int, mapped: list[list[bool]], outputs: list[Any]) -> Any:
+        found.extend(mapped[0])
+        return outputs, mapped[0]
+
+    shapes = jax.eval_shape(vmap(lambda *xs: probe(list(fn(*xs)))), *args)
+    return found or [False] * len(shapes)

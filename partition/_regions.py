@@ -1,0 +1,197 @@
+"""From a backend's selection to the regions that it accepts, with a note on every other node."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._core.order import describe_path
+from jaxgraph._core.report import count
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.equations import ends_or_starts_ref, is_ordered, moves_between_devices
+from jaxgraph._jax.types import is_ref
+
+from ._backend import Backend, Decline
+from ._contraction import Contraction, Refused
+from ._grouping import connected_groups, fewest_groups
+from ._select import GroupSelector
+
+
+class RegionFinder:
+    """Fills `accepted` with regions and their lowerings, and `notes` with the reasons."""
+
+    def __init__(self, backend: Backend, dedup_subgraph: bool, graph: Graph) -> None:
+        self.accepted: dict[Region, Callable[..., Any]] = {}
+        self.notes: list[Note] = []
+        self._backend, self._dedup = backend, dedup_subgraph
+        self._earlier_regions = sum(r.backend == backend.name for r in graph.regions)
+        self._search(graph)
+
+    def _search(self, level: Graph) -> None:
+        select = self._backend.select
+        assert select is not None
+        if isinstance(select, GroupSelector):
+            groups = self._from_proposals(level, select)
+        else:
+            groups = self._from_predicate(level, select)
+        taken: set[Node] = set()
+        pending = groups[::-1]
+        while pending:
+            group = pending.pop()
+            kept = self._consider(level, group)
+            if len(kept) == len(group):
+                taken.update(level.nodes[position] for position in group)
+            elif kept:
+                pending += self._regroup(level, group, kept)[::-1]
+        for node in level.nodes:
+            for body in () if node in taken else node.bodies:
+                self._search(body)
+
+    def _from_predicate(self, level: Graph, select: Callable[[Node], object]) -> list[list[int]]:
+        selected = []
+        for node in level.nodes:
+            verdict = node.region is None and select(node)
+            if verdict and (obstacle := self._obstacle(node)):
+                verdict = Decline(obstacle)
+            if not verdict:
+                self._note_unsupported(node, verdict)
+            selected.append(bool(verdict))
+        return self._group(level, range(len(selected)), level._predecessors, selected)
+
+    def _from_proposals(self, level: Graph, selector: GroupSelector) -> list[list[int]]:
+        positions = {node: position for position, node in enumerate(level.nodes)}
+        merged = Contraction(level._predecessors)
+        groups: list[list[int]] = []
+        taken: set[Node] = set()
+        reasons: dict[Node, str] = {}
+        for proposal in selector.propose(level):
+            nodes = self._checked_nodes(proposal, positions, "its selector", "graph.nodes")
+            group = sorted(positions[node] for node in nodes)
+            reason = self._fault_in_proposal(nodes, taken)
+            if group and not reason:
+                try:
+                    merged.merge(group)
+                except Refused as cycle:
+                    path = describe_path([level.nodes[position] for position in cycle.path])
+                    reason = f"its group would close a cycle along {path}"
+                else:
+                    groups.append(group)
+                    taken.update(nodes)
+            if reason:
+                reasons |= dict.fromkeys(nodes, reason)
+        for node in level.nodes:
+            if node not in taken and node in reasons:
+                self._leave_out([node], reasons[node])
+            elif node not in taken:
+                self._note_unsupported(node, False)
+        return sorted(groups)
+
+    def _fault_in_proposal(self, nodes: list[Node], taken: set[Node]) -> str | None:
+        for node in nodes:
+            if node in taken or node.region:
+                return f"its group overlaps an earlier region in {node}"
+            if obstacle := self._obstacle(node):
+                return f"its group holds {node}, and {obstacle}"
+        return None
+
+    def _obstacle(self, node: Node) -> str | None:
+        """Why the node can be in no region, whatever the backend selects."""
+        backend = self._backend
+        if backend.annotate is not None:
+            return None
+        if ends_or_starts_ref(node.eqn):
+            return "a Ref must start and end outside a region"
+        if moves_between_devices(node.eqn):
+            return "a transfer between devices must stay outside a region"
+        if backend.lower and not backend.differentiable and any(map(is_ref, node.eqn.invars)):
+            return "a lowering can use a Ref only with differentiable=True"
+        return None
+
+    def _regroup(self, level: Graph, group: list[int], kept: set[Node]) -> list[list[int]]:
+        """No path leaves the group and comes back, so any new cycle lies within it."""
+        local = {position: index for index, position in enumerate(group)}
+        waits_for = [[local[p] for p in level._predecessors[n] if p in local] for n in group]
+        return self._group(level, group, waits_for, [level.nodes[n] in kept for n in group])
+
+    def _group(
+        self,
+        level: Graph,
+        positions: Sequence[int],
+        waits_for: Sequence[Sequence[int]],
+        selected: list[bool],
+    ) -> list[list[int]]:
+        nodes = [level.nodes[position] for position in positions]
+        if self._backend.connected:
+            grouping = connected_groups(waits_for, selected)
+        else:
+            grouping = fewest_groups(waits_for, selected, list(_are_constant(level, nodes)))
+        if self._backend.annotate is None:
+            for barrier in grouping.barriers:
+                path = describe_path([nodes[index] for index in barrier])
+                reason = f"one region would close a cycle along {path}"
+                self.notes.append(Note(f"Backend {self._backend.name!r} splits here: {reason}."))
+        return [[positions[index] for index in group] for group in grouping.groups]
+
+    def _consider(self, level: Graph, group: list[int]) -> set[Node]:
+        """The nodes that survive. If that is all of them, the region has been accepted."""
+        backend = self._backend
+        nodes = [level.nodes[position] for position in group]
+        if len(nodes) < backend.min_size:
+            size = count(len(nodes), "node")
+            self._leave_out(nodes, f"too small, with {size} and min_size={backend.min_size}")
+            return set()
+        name = f"{backend.name}_{self._earlier_regions + len(self.accepted)}"
+        region = level.region(nodes, name=name, backend=backend.name, dedup_subgraph=self._dedup)
+        kept = self._review(region)
+        if len(kept) < len(nodes):
+            return kept
+        lowered = backend.lower(region) if backend.lower else region
+        if isinstance(lowered, Decline):
+            self._leave_out(nodes, f"rejected when lowering: {lowered.reason}")
+            return set()
+        self.accepted[region] = lowered
+        return kept
+
+    def _review(self, region: Region) -> set[Node]:
+        verdict = self._backend.review(region) if self._backend.review else True
+        if verdict is None:
+            raise GraphError(
+                f"The review of {region} returned None. Return True, False or the nodes to keep."
+            )
+        if isinstance(verdict, Iterable) and not hasattr(verdict, "dtype"):
+            kept = set(self._checked_nodes(verdict, set(region.nodes), "review", "region.nodes"))
+        else:
+            kept = set(region.nodes if verdict else ())
+        reason = f": {verdict.reason}" if isinstance(verdict, Decline) else ""
+        self._leave_out((n for n in region.nodes if n not in kept), f"rejected on review{reason}")
+        return kept
+
+    def _checked_nodes(self, given: object, allowed: Any, giver: str, home: str) -> list[Node]:
+        nodes = list(given) if isinstance(given, Iterable) else None
+        if nodes is None or not all(isinstance(n, Node) and n in allowed for n in nodes):
+            raise GraphError(
+                f"Backend {self._backend.name!r} got {nodes or given!r} from {giver}. "
+                f"A group must be a list of nodes from {home}."
+            )
+        return list(dict.fromkeys(nodes))
+
+    def _note_unsupported(self, node: Node, verdict: object) -> None:
+        if node.region is None and self._backend.annotate is None:
+            reason = verdict.reason if isinstance(verdict, Decline) else "it is not selected"
+            self._leave_out([node], f"unsupported, as {reason}")
+
+    def _leave_out(self, nodes: Iterable[Node], reason: str) -> None:
+        message = f"left out by backend {self._backend.name!r}: {reason.rstrip('.')}."
+        self.notes += [Note(message, node) for node in nodes]
+
+
+def _are_constant(level: Graph, nodes: Sequence[Node]) -> Iterator[bool]:
+    """For each node, whether its result is the same on every call."""
+    known = set(level._fixed)
+    for node in nodes:
+        eqn = node.eqn
+        constant = all(isinstance(v, Literal) or v in known for v in eqn.invars)
+        if constant := constant and not is_ordered(eqn):
+            known.update(eqn.outvars)
+        yield constant
