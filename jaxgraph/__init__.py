@@ -1,1 +1,22 @@
 """A functional graph compiler for JAX."""
+
+from . import partition
+from ._core import Graph, Node, Note, Region, trace
+from ._errors import GraphError, MismatchError
+from ._transform import transform
+from ._verify import verify
+from .partition._split import optimize_for
+
+__all__ = [
+    "Graph",
+    "GraphError",
+    "MismatchError",
+    "Node",
+    "Note",
+    "Region",
+    "optimize_for",
+    "partition",
+    "trace",
+    "transform",
+    "verify",
+]
