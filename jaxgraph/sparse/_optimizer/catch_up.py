@@ -1,0 +1,162 @@
+"""Bringing rows up to date: the bookkeeping of a table, and the use of its history."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgraph._row_sparse import per_row
+
+from .history import History, Maps, new_history
+from .layout import Grid, Layout
+from .scalars import raise_to
+
+Carry = TypeVar("Carry")
+# A pass over a table takes this many rows at a time, so it needs no table-sized temporary.
+_CHUNK = 512
+
+
+class Ledger(NamedTuple):
+    """The bookkeeping of one table. The first two are None if idle rows never change."""
+
+    stamps: Array | None
+    """The step of the history at which each row was stored."""
+    history: History | None
+    is_healthy: Array
+    """False while some row is not finite, when the closed form does not hold."""
+    passes: Array
+
+
+def new_ledger(layout: Layout, leaves: Sequence[Array]) -> Ledger:
+    def check(start: Array, size: int, is_healthy: Array) -> Array:
+        return is_healthy & healthy_rows(layout, [cut(x, start, size) for x in leaves]).all()
+
+    rows = len(leaves[0])
+    is_healthy, passes = over_chunks(rows, check, jnp.array(True)), jnp.zeros((), jnp.int32)
+    if not layout.links:
+        return Ledger(None, None, is_healthy, passes)
+    return Ledger(jnp.zeros(rows, jnp.int32), new_history(layout), is_healthy, passes)
+
+
+def healthy_rows(layout: Layout, rows: Sequence[Array]) -> Array:
+    """For each row, whether the closed form will hold for it."""
+    healthy = jnp.ones(len(rows[0]), bool)
+    for leaf in layout.watched:
+        is_fine = jnp.isfinite(rows[leaf])
+        if any(grid.leaf == leaf for grid in layout.grids):
+            is_fine &= rows[leaf] >= 0
+        healthy &= is_fine.all(axis=tuple(range(1, is_fine.ndim)))
+    return healthy
+
+
+def read_rows(layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array) -> list[Array]:
+    """The rows `ids` of each leaf, as a dense optimizer would hold them now."""
+    rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
+    stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
+    return _caught_up(layout, ledger.history, stamps, rows)
+
+
+def read_chunk(
+    layout: Layout, ledger: Ledger, leaves: Sequence[Array], start: Array, size: int
+) -> list[Array]:
+    stamps = None if ledger.stamps is None else cut(ledger.stamps, start, size)
+    return _caught_up(layout, ledger.history, stamps, [cut(leaf, start, size) for leaf in leaves])
+
+
+def all_rows(layout: Layout, ledger: Ledger, leaves: Sequence[Array], leaf: int) -> Array:
+    """A new array that holds one whole leaf, up to date."""
+
+    def fill(start: Array, size: int, result: Array) -> Array:
+        return paste(result, read_chunk(layout, ledger, leaves, start, size)[leaf], start)
+
+    return over_chunks(len(leaves[0]), fill, jnp.zeros_like(leaves[leaf]))
+
+
+def over_chunks(
+    rows: int,
+    visit: Callable[[Array, int, Carry], Carry],
+    carry: Carry,
+    only_if: Array | bool = True,
+) -> Carry:
+    """Fold `visit(start, size, carry)` over all rows. The last chunk may overlap the one before."""
+    size = min(rows, _CHUNK)
+
+    def turn(number: Array, carry: Carry) -> Carry:
+        return visit(jnp.minimum(number * size, rows - size), size, carry)
+
+    turns = jnp.where(only_if, -(-rows // size), 0).astype(jnp.int32)
+    return lax.fori_loop(jnp.int32(0), turns, turn, carry)  # type: ignore[no-any-return]
+
+
+def is_new(start: Array, size: int) -> Array:
+    """For each row of a chunk, whether no earlier chunk held it."""
+    return jnp.arange(size, dtype=jnp.int32) >= -start % size
+
+
+def cut(array: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size)
+
+
+def paste(array: Array, rows: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(array, rows, start, 0)
+
+
+def _caught_up(
+    layout: Layout, history: History | None, stamps: Array | None, rows: list[Array]
+) -> list[Array]:
+    if history is None or stamps is None:
+        return rows
+    entry = Maps(*(x.at[stamps].get(mode="clip") for x in history.entries))
+    block = Maps(*(x.at[stamps // layout.block].get(mode="clip") for x in history.blocks))
+    anchors = history.anchors.at[stamps].get(mode="clip")
+    drifts: dict[int, list[Array]] = {}
+    for number, grid in enumerate(layout.grids):
+        curves = _curves(grid, rows[grid.leaf], anchors[:, number], history.offsets[number])
+        for target in grid.targets:
+            weights = entry.high[:, layout.columns[target, -1 - number]]
+            total = sum(per_row(weights[:, k], x) * x for k, x in enumerate(curves))
+            drift = _fit(rows[grid.source], rows[target]) * _fit(jnp.asarray(total), rows[target])
+            drifts.setdefault(target, []).append(drift)
+    new = _mapped(layout, block, _mapped(layout, entry, rows, drifts), {})
+    return [
+        old if x is old else jnp.where(per_row(stamps == history.clock, old), old, x)
+        for old, x in zip(rows, new, strict=True)
+    ]
+
+
+def _curves(grid: Grid, leaf: Array, anchor: Array, offsets: Array) -> list[Array]:
+    """The curve at each point of the grid."""
+    base = per_row(anchor, leaf) * raise_to(leaf, grid.power)
+    curves = []
+    for scale in np.exp(grid.points).tolist():
+        value = base * scale
+        for stage, exponent in enumerate(grid.exponents):
+            value = raise_to(value + offsets[stage], exponent)
+        curves.append(value)
+    return curves
+
+
+def _mapped(
+    layout: Layout, maps: Maps, rows: list[Array], extra: Mapping[int, list[Array]]
+) -> list[Array]:
+    result = []
+    for target, own in enumerate(rows):
+        terms, kept = list(extra.get(target, ())), own
+        for column, (to, source) in enumerate(layout.links):
+            high, low = (per_row(x[:, column], own) for x in maps)
+            if to == target and source != target:
+                terms.append(high * _fit(rows[source], own))
+            elif to == target and any(pair[0] == target for pair in layout.changes):
+                # A factor near one is applied as a small change, which keeps its last digits.
+                whole = (high > 0.5).astype(high.dtype)
+                terms.append(((high - whole) + low) * own)
+                kept = whole * own
+        result.append((kept + sum(terms[1:], terms[0])).astype(own.dtype) if terms else own)
+    return result
+
+
+def _fit(value: Array, like: Array) -> Array:
+    """Line up a leaf that has one number a row with `like`."""
+    return value if value.ndim == like.ndim else per_row(value.reshape(len(value)), like)

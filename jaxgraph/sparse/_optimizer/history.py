@@ -1,0 +1,170 @@
+"""The record of what all the steps since any earlier one have done to an idle row.
+
+Entry t maps a row as it was at step t to the row now. Only the entries of the last two blocks of
+steps are advanced one by one. An older entry stops at the end of the block after its own, by
+when its drifts have died away, and one linear map for each block covers the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._walk import Values
+from . import scalars
+from .dynamics import Dynamics
+from .layout import Grid, Layout
+
+
+class Maps(NamedTuple):
+    """Coefficients as unevaluated sums, so that thousands of tiny decays add up exactly."""
+
+    high: Array
+    low: Array
+
+
+class History(NamedTuple):
+    clock: Array
+    """The steps since every row was last up to date."""
+    entries: Maps
+    blocks: Maps
+    anchors: Array
+    """The scale of each curve at each step, around which that step's grid lies."""
+    offsets: tuple[Array, ...]
+
+
+class Window(NamedTuple):
+    """A history after one more step, holding just the entries from `start` on that changed."""
+
+    start: Array
+    part: History
+
+
+def new_history(layout: Layout) -> History:
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros(shape, layout.dtype)
+
+    entries, blocks = (layout.steps, layout.width), (layout.blocks, len(layout.links))
+    return History(
+        jnp.zeros((), jnp.int32),
+        Maps(zeros(*entries), zeros(*entries)),
+        Maps(zeros(*blocks), zeros(*blocks)),
+        zeros(layout.steps, len(layout.grids)),
+        tuple(zeros(len(grid.exponents)) for grid in layout.grids),
+    )
+
+
+def advance(
+    layout: Layout, dynamics: Dynamics, history: History, shared: Values
+) -> tuple[Window, Array]:
+    """Record the current step, and say whether the record can hold it."""
+
+    def now(scalar: scalars.Scalar) -> Array:
+        return jnp.asarray(scalars.evaluate(scalar, shared)).astype(layout.dtype)
+
+    clock, size = history.clock, 2 * layout.block
+    first_block = jnp.maximum(clock // layout.block - 1, 0)
+    start = first_block * layout.block
+    steps = start + jnp.arange(size, dtype=jnp.int32)
+    is_old = (steps < clock)[:, None]
+    entries = _or_identity(layout, is_old, Maps(*(_cut(x, start, size) for x in history.entries)))
+    changes = {pair: now(change) for pair, change in dynamics.changes.items()}
+    scales = jnp.array([now(drift.curve.scale) for drift in dynamics.drifts], layout.dtype)
+    anchors = jnp.where(is_old, _cut(history.anchors, start, size), scales)
+    # The next step leaves the first block behind.
+    is_last_turn = clock + 1 == start + size
+    is_leaving = is_last_turn & (steps < start + layout.block)
+
+    holds = clock + 1 < layout.steps
+    added, all_offsets = {}, []
+    for number, (grid, drift) in enumerate(zip(layout.grids, dynamics.drifts, strict=True)):
+        left, scale_left = (
+            entries.high[:, layout.columns[leaf, leaf].start] for leaf in (grid.source, grid.leaf)
+        )
+        matters = (steps <= clock) & (
+            _log_size(grid, left, scale_left) > math.log(jnp.finfo(layout.dtype).eps)
+        )
+        place = jnp.log(scales[number] / anchors[:, number]) + grid.power * jnp.log(scale_left)
+        fits = (place >= grid.low) & (place <= grid.high) & ~is_leaving
+        rates = (1 + changes.get((leaf, leaf), jnp.zeros(())) for leaf in (grid.source, grid.leaf))
+        offsets = jnp.array([now(offset) for offset in drift.curve.offsets])
+        holds &= jnp.all(fits | ~matters) & (_log_size(grid, *rates) <= 0) & (scales[number] > 0)
+        holds &= jnp.all((offsets >= 0) & ((offsets == history.offsets[number]) | (clock == 0)))
+        shares = jnp.where(matters[:, None], left[:, None] * _interpolation(grid, place), 0)
+        added |= {(target, -1 - number): now(x) * shares for target, x in drift.gains.items()}
+        all_offsets.append(offsets)
+
+    entries = _advanced(layout, entries, changes, added)
+    is_behind = (jnp.arange(layout.blocks) < first_block)[:, None]
+    blocks = _or_identity(layout, is_behind, _advanced(layout, history.blocks, changes, {}))
+    holds &= jnp.isfinite(entries.high).all() & jnp.isfinite(blocks.high).all()
+    return Window(start, History(clock + 1, entries, blocks, anchors, tuple(all_offsets))), holds
+
+
+def commit(history: History, window: Window, is_kept: Array) -> History:
+    """The history with the new step in it, or else an empty one."""
+
+    def write(whole: Array, part: Array) -> Array:
+        # Depending on `is_kept` orders this write after every read, so XLA makes no copy.
+        return lax.dynamic_update_slice_in_dim(whole, jnp.where(is_kept, part, 0), window.start, 0)
+
+    part = window.part
+    return part._replace(
+        clock=jnp.where(is_kept, part.clock, 0),
+        entries=Maps(*map(write, history.entries, part.entries)),
+        anchors=write(history.anchors, part.anchors),
+    )
+
+
+def _cut(array: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size)
+
+
+def _or_identity(layout: Layout, is_kept: Array, maps: Maps) -> Maps:
+    identity = np.zeros(maps.high.shape[1], layout.dtype)
+    identity[: len(layout.links)] = [target == source for target, source in layout.links]
+    return Maps(jnp.where(is_kept, maps.high, identity), jnp.where(is_kept, maps.low, 0))
+
+
+def _advanced(
+    layout: Layout,
+    maps: Maps,
+    changes: Mapping[tuple[int, int], Array],
+    added: Mapping[tuple[int, int], Array],
+) -> Maps:
+    """Compose every map with one more step."""
+    columns = {key: at for key, at in layout.columns.items() if at.stop <= maps.high.shape[1]}
+
+    def change_of(coefficients: Array, added: Mapping[tuple[int, int], Array]) -> Array:
+        parts = []
+        for (target, channel), at in columns.items():
+            part = added.get((target, channel), jnp.zeros_like(coefficients[:, at]))
+            for (to, source), change in changes.items():
+                if to == target and (source, channel) in columns:
+                    part = part + change * coefficients[:, columns[source, channel]]
+            parts.append(part)
+        return jnp.concatenate(parts, axis=1)
+
+    change = change_of(maps.high, added) + (maps.low + change_of(maps.low, {}))
+    high = maps.high + change
+    applied = high - maps.high
+    return Maps(high, (maps.high - (high - applied)) + (change - applied))
+
+
+def _log_size(grid: Grid, left: Array, scale_left: Array) -> Array:
+    """Bounds a drift, relative to its start, once its source and its curve's leaf have decayed."""
+    growth = jnp.maximum(grid.power * grid.slope * jnp.log(scale_left), 0)
+    return jnp.where(left == 0, -jnp.inf, jnp.log(jnp.abs(left)) + jnp.nan_to_num(growth, nan=jnp.inf))
+
+
+def _interpolation(grid: Grid, place: Array) -> Array:
+    """The weight of each point of the grid in the curve's value at each `place`."""
+    gaps = place[:, None] - grid.points.astype(place.dtype)
+    weights = grid.barycentric_weights.astype(place.dtype) / jnp.where(gaps == 0, 1e-20, gaps)
+    # Taking half the slope out keeps rounding small at both the flat end and the steep end.
+    return weights / weights.sum(1, keepdims=True) * jnp.exp(gaps * (grid.slope / 2))

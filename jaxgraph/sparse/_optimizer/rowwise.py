@@ -1,0 +1,161 @@
+"""Proving that an optimizer treats the rows of a table independently, and running it on a few."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Var
+
+from jaxgraph._core import Node
+from jaxgraph._jax.equations import replay
+from jaxgraph._jax.types import Value
+
+from .._walk import Unproved, Values, dtype_of, shape_of, variables
+from .traced import TracedUpdate
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter not or pow real
+    reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
+)
+RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+REDUCING = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
+
+
+class RowWise:
+    """The part of an update that has one table's rows as its first axis. Raises `Unproved`."""
+
+    def __init__(self, update: TracedUpdate, table: int) -> None:
+        self.update, self.grad = update, update.grads[table]
+        self.rows = shape_of(self.grad)[0]
+        self.owned: set[Var] = {self.grad, update.held[table]}
+        """The values computed from the table's gradient, rows or state."""
+        self.resizable: set[Var] = set()
+        """Table-sized values that can be computed for some rows alone, such as `zeros_like`."""
+        self.reductions: dict[Node, None] = {}
+        """The nodes, in order, that reduce owned values over the rows."""
+        if not update.keeps_structure:
+            raise Unproved("the optimizer changes the structure of its state. Keep it fixed.")
+        if self.rows < 2:
+            raise Unproved("it has a single row, so there is nothing to save.")
+        size = -1
+        while size != len(self.owned):
+            size = len(self.owned)
+            self._spread()
+        self.positions = tuple(i for i, var in enumerate(update.held) if var in self.owned)
+        """Where the table, and then its state, lie among the held arrays."""
+        self.before = [update.held[position] for position in self.positions]
+        self.after = [update.graph.outputs[position] for position in self.positions]
+        for old, new in zip(self.before, self.after, strict=True):
+            if (shape_of(old), dtype_of(old)) != (shape_of(new), dtype_of(new)):
+                raise Unproved(
+                    f"the optimizer turns its {old.aval.str_short()} state into "
+                    f"{new.aval.str_short()}. Create the state with the type that it will keep."
+                )
+
+    def row_operands(self, node: Node) -> list[Var] | None:
+        """The operands whose row i alone feeds row i of the result; None if it mixes rows."""
+        if len(node.outputs) != 1 or shape_of(node.outputs[0])[:1] != (self.rows,):
+            return None
+        spanning = [v for v in variables(node.inputs) if shape_of(v)[:1] == (self.rows,)]
+        if node.op in ELEMENTWISE:
+            return spanning
+        if node.op == "broadcast_in_dim":
+            return spanning if node.params["broadcast_dimensions"][:1] == (0,) else []
+        if node.op == "reshape":
+            keeps_axis = node.params["dimensions"] is None
+        else:
+            keeps_axis = node.op == "squeeze" or (
+                node.op in REDUCING and 0 not in node.params["axes"]
+            )
+        return spanning if keeps_axis and spanning else None
+
+    def cone(self, values: Sequence[Value]) -> set[Var]:
+        """The owned values from which these are computed row by row."""
+        found: set[Var] = set()
+        pending = variables(values)
+        while pending:
+            if (var := pending.pop()) in self.owned and var not in found:
+                found.add(var)
+                if node := self.update.producers.get(var):
+                    pending += variables(node.inputs)
+        return found
+
+    def _spread(self) -> None:
+        for node in self.update.nodes:
+            owned = self.owned.intersection(variables(node.inputs))
+            if not owned:
+                continue
+            if node.op in REDUCING and 0 in node.params["axes"]:
+                self.reductions[node] = None
+                continue
+            operands = self.row_operands(node)
+            if operands is None or not owned.issubset(operands):
+                raise Unproved(
+                    f"the optimizer applies {node.op} to it, which may mix its rows. Give the "
+                    "table an optimizer that works row by row, with optax.partition.",
+                    node,
+                )
+            self.owned.update(node.outputs)
+            for operand in operands:
+                self._claim(operand, node)
+        for old, new in zip(self.update.held, self.update.graph.outputs, strict=True):
+            if old in self.owned or (isinstance(new, Var) and new in self.owned):
+                node = self.update.producers.get(new) if isinstance(new, Var) else None
+                for var in variables([old, new]):
+                    self._claim(var, node)
+
+    def _claim(self, var: Var, user: Node | None) -> None:
+        """Trace a table-sized value that meets the table back to where it comes from."""
+        if var in self.owned or var in self.resizable:
+            return
+        if self.update.is_parameter(var):
+            raise Unproved(
+                "the optimizer combines it with another parameter, element by element. "
+                "Give the table an optimizer of its own, with optax.partition.",
+                user,
+            )
+        if var in self.update.held:
+            self.owned.add(var)
+        elif (node := self.update.producers.get(var)) and self.row_operands(node) is not None:
+            self.resizable.add(var)
+            for operand in self.row_operands(node) or ():
+                self._claim(operand, user)
+
+
+class SomeRows:
+    """The optimizer's own equations, run on demand for the rows `ids` alone.
+
+    Replaying them keeps what tracing again on fewer rows would change, such as a mean's divisor.
+    """
+
+    def __init__(
+        self, plan: RowWise, shared: Values, ids: Array, grad: Array, leaves: Sequence[Array]
+    ) -> None:
+        self._plan, self._shared, self._ids = plan, shared, ids
+        self._known: dict[Value, Array] = {plan.grad: grad}
+        self._known.update(zip(plan.before, leaves, strict=True))
+
+    def after_step(self) -> list[Array]:
+        return [self[value] for value in self._plan.after]
+
+    def __getitem__(self, var: Value) -> Array:
+        if var not in self._known:
+            if var in self._plan.owned or var in self._plan.resizable:
+                self._known[var] = self._run(self._plan.update.producers[var])
+            else:
+                self._known[var] = jnp.asarray(self._shared[var]).at[self._ids].get(mode="clip")
+        return self._known[var]
+
+    def _run(self, node: Node) -> Any:
+        by_row = self._plan.row_operands(node) or ()
+        operands = [self[v] if v in by_row else self._shared[v] for v in node.inputs]
+        shape = (len(self._ids), *shape_of(node.outputs[0])[1:])
+        if node.op == "broadcast_in_dim":
+            return lax.broadcast_in_dim(operands[0], shape, node.params["broadcast_dimensions"])
+        if node.op in RESHAPING:
+            return operands[0].reshape(shape)
+        return replay(node.eqn, operands)[0]

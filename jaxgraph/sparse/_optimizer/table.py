@@ -1,0 +1,158 @@
+"""One optimizer step for a table: the touched rows always, and all rows when that is needed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgraph._core import Node
+from jaxgraph._jax.equations import replay
+from jaxgraph._row_sparse import per_row, put_rows
+
+from .._walk import Values
+from . import history, scalars
+from .catch_up import Ledger, cut, healthy_rows, is_new, over_chunks, paste, read_chunk
+from .dynamics import Dynamics
+from .layout import plan_layout
+from .rowwise import RowWise, SomeRows
+from .traced import TracedUpdate
+
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "reduce_sum": lax.add,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+}
+
+
+class TablePlan:
+    """The proof that a table can be updated sparsely. Raises `Unproved` if there is none."""
+
+    def __init__(self, update: TracedUpdate, table: int) -> None:
+        self.rowwise = RowWise(update, table)
+        self.dynamics = Dynamics(self.rowwise)
+        self.layout = plan_layout(self.rowwise, self.dynamics)
+
+
+class TableStep:
+    """`ids` are distinct and rising, with empty slots last; `rows` are their up-to-date leaves."""
+
+    def __init__(
+        self,
+        plan: TablePlan,
+        ledger: Ledger,
+        leaves: Sequence[Array],
+        ids: Array,
+        rows: Sequence[Array],
+        grad: Array,
+        shared: Values,
+    ) -> None:
+        self.plan, self._ledger, self._leaves = plan, ledger, list(leaves)
+        self._ids, self._shared, self._count = ids, shared, plan.rowwise.rows
+        self._touched = SomeRows(plan.rowwise, shared, ids, grad, rows)
+        # A row of zeros shows what this step's scalars do to all idle rows: 0 / NaN is not 0.
+        self._probe = self._idle(jnp.zeros(1, jnp.int32), [jnp.zeros_like(x[:1]) for x in rows])
+
+    def reduce(self, node: Node) -> Array:
+        """A reduction over all rows. Every idle row contributes what the probe does."""
+        (operand,), combine = node.inputs, _COMBINE[node.op]
+        is_stored = self._ids < self._count
+        idle_count = self._count - is_stored.sum()
+        touched = _reduce(node, self._touched[operand], is_stored)
+        idle = _reduce(node, self._probe[operand], (idle_count > 0)[None])
+        if node.op == "reduce_sum":
+            idle *= idle_count.astype(idle.dtype)
+        if self.plan.rowwise.cone([operand]).isdisjoint(self.plan.rowwise.before):
+            return combine(touched, idle)
+
+        # It reads the table or its state, so idle rows differ on a step that is not ordinary.
+        def visit(start: Array, size: int, total: Array) -> Array:
+            ids = start + jnp.arange(size, dtype=jnp.int32)
+            rows = read_chunk(self.plan.layout, self._ledger, self._leaves, start, size)
+            counts = self._is_idle(ids) & is_new(start, size)
+            return combine(total, _reduce(node, self._idle(ids, rows)[operand], counts))
+
+        is_ordinary = self._guards_hold(self.plan.dynamics.guards_before[node])
+        total = over_chunks(self._count, visit, touched, only_if=~is_ordinary)
+        return jnp.where(is_ordinary, combine(touched, idle), total)
+
+    def finish(self) -> tuple[list[Array], Ledger]:
+        """The table's leaves and ledger after the step."""
+        layout, old = self.plan.layout, self._ledger
+        is_ordinary = self._guards_hold(None)
+        for value in self._probe.after_step():
+            is_ordinary &= jnp.all(value == 0)
+        if old.history is not None:
+            window, holds = history.advance(layout, self.plan.dynamics, old.history, self._shared)
+            is_ordinary &= holds
+
+        # The barrier ends every read of the old rows before the first write, so none is copied.
+        rows, is_ordinary = lax.optimization_barrier((self._touched.after_step(), is_ordinary))
+        leaves = [put_rows(x, self._ids, new) for x, new in zip(self._leaves, rows, strict=True)]
+        is_healthy = jnp.all(healthy_rows(layout, rows) | (self._ids >= self._count))
+        stamps, record = old.stamps, old.history
+        if stamps is not None and record is not None:
+            stamps = put_rows(stamps, self._ids, jnp.where(is_ordinary, record.clock + 1, 0))
+        start = (leaves, stamps, is_healthy, jnp.array(True))
+        leaves, stamps, is_healthy, is_kept = over_chunks(
+            self._count, self._step_idle_rows, start, only_if=~is_ordinary
+        )
+        if record is not None:
+            record = history.commit(record, window, is_kept)
+        return leaves, Ledger(stamps, record, is_healthy, old.passes + ~is_kept)
+
+    def _step_idle_rows(self, start: Array, size: int, carry: Any) -> Any:
+        """Bring a chunk up to date, and run the optimizer on it with a zero gradient."""
+        leaves, stamps, is_healthy, _ = carry
+        layout, ids = self.plan.layout, start + jnp.arange(size, dtype=jnp.int32)
+        rows = read_chunk(layout, self._ledger._replace(stamps=stamps), leaves, start, size)
+        is_due = self._is_idle(ids) & is_new(start, size)
+        rows = [
+            jnp.where(per_row(is_due, new), new, cut(leaf, start, size))
+            for leaf, new in zip(leaves, self._idle(ids, rows).after_step(), strict=True)
+        ]
+        rows = lax.optimization_barrier(rows)
+        leaves = [paste(leaf, new, start) for leaf, new in zip(leaves, rows, strict=True)]
+        if stamps is not None:
+            stamps = paste(stamps, jnp.zeros(size, stamps.dtype), start)
+        return leaves, stamps, is_healthy & healthy_rows(layout, rows).all(), jnp.array(False)
+
+    def _idle(self, ids: Array, rows: Sequence[Array]) -> SomeRows:
+        return SomeRows(self.plan.rowwise, self._shared, ids, jnp.zeros_like(rows[0]), rows)
+
+    def _is_idle(self, ids: Array) -> Array:
+        return self._ids.at[jnp.searchsorted(self._ids, ids)].get(mode="clip") != ids
+
+    def _guards_hold(self, count: int | None) -> Array:
+        holds = self._ledger.is_healthy
+        for scalar, assumed in self.plan.dynamics.guards[:count]:
+            holds &= scalars.evaluate(scalar, self._shared) == assumed
+        return holds
+
+
+def run_update(update: TracedUpdate, shared: Values, steps: Mapping[int, TableStep]) -> None:
+    """Compute in `shared` all of the update that does not belong to the rows of a sparse table."""
+    reducers = {node: step for step in steps.values() for node in step.plan.rowwise.reductions}
+    owned = set().union(*(step.plan.rowwise.owned for step in steps.values()))
+    for node in update.nodes:
+        if node in reducers:
+            shared.write(node, [reducers[node].reduce(node)])
+        elif owned.isdisjoint(node.outputs):
+            shared.run(node)
+
+
+def _reduce(node: Node, rows: Array, counts: Array) -> Array:
+    """Apply a reduction to the rows that count."""
+    return replay(node.eqn, [jnp.where(per_row(counts, rows), rows, _identity(node.op, rows))])[0]  # type: ignore[no-any-return]
+
+
+def _identity(op: str, like: Array) -> Array:
+    if like.dtype == bool:
+        return jnp.array(op in ("reduce_and", "reduce_min"))
+    is_float = jnp.issubdtype(like.dtype, jnp.inexact)
+    limits = None if is_float else jnp.iinfo(like.dtype)
+    least, most = (limits.min, limits.max) if limits else (-jnp.inf, jnp.inf)
+    value = {"reduce_max": least, "reduce_min": most, "reduce_and": -1}.get(op, 0)
+    return jnp.array(value).astype(like.dtype)

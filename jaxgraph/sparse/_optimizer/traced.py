@@ -1,0 +1,100 @@
+"""The graph of one optimizer step at full size, traced without computing anything."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.extend.core import Var
+
+from jaxgraph._core import Graph
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.operands import is_plain_cond, primal_of
+from jaxgraph._jax.source import current_line, short
+
+from .._parameters import Skeleton
+from .._walk import Values, live_nodes, shape_of
+
+
+class TracedUpdate:
+    """`tx.update` and `optax.apply_updates`, as a graph from (gradients, held, loss) to held.
+
+    The held arrays are the trained parameters and then the leaves of the optimizer's state.
+    """
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        skeleton: Skeleton,
+        trained: Sequence[Any],
+        opt_state: Any,
+        loss: jax.ShapeDtypeStruct,
+        tables: Collection[int],
+    ) -> None:
+        leaves, structure = jax.tree.flatten(opt_state)
+
+        def step(grads: list[Any], params: list[Any], leaves: list[Any], value: Any) -> list[Any]:
+            arguments = skeleton.trainable(grads), structure.unflatten(leaves)
+            params = skeleton.trainable(params)
+            updates, new_state = _update(tx, *arguments, params, value)
+            new_leaves, self.new_structure = jax.tree.flatten(new_state)
+            return jax.tree.leaves(optax.apply_updates(params, updates)) + new_leaves
+
+        params = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trained]
+        arguments = (params, params, leaves, loss)
+        graph = Graph.from_jaxpr(jax.make_jaxpr(step)(*arguments))
+        row_counts = {trained[table].shape[:1] for table in tables}
+        if any(node.op == "cond" or primal_of(node.eqn) for node in graph.nodes):
+            flat = jax.make_jaxpr(lambda *xs: _straighten(graph, xs, row_counts))
+            graph = Graph.from_jaxpr(flat(*jax.tree.leaves(arguments)))
+        self.graph, self.nodes = graph, live_nodes(graph)
+        self.grads = graph.inputs[: len(trained)]
+        self.held = graph.inputs[len(trained) : -1]
+        self.keeps_structure = self.new_structure == structure
+        self.producers = {output: node for node in self.nodes for output in node.outputs}
+
+    def is_parameter(self, var: Var) -> bool:
+        return var in self.graph.inputs[: 2 * len(self.grads)]
+
+
+def _update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any:
+    try:
+        try:
+            return tx.update(grads, opt_state, params)
+        except TypeError as error:
+            if "'value'" not in str(error):
+                raise
+        return tx.update(grads, opt_state, params, value=value)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise GraphError(
+            f"The optimizer used at {short(current_line())} cannot take a step: {error}\n"
+            "Trainer calls tx.update(grads, opt_state, params), and adds value=loss if that is "
+            "required. An optimizer that needs more, such as a line search, needs its own loop."
+        ) from error
+
+
+def _straighten(
+    graph: Graph, inputs: Sequence[Any], row_counts: Collection[tuple[int, ...]]
+) -> list[Any]:
+    """Run `graph` so that what it does to tables shows as plain array operations."""
+    values = Values(graph, inputs)
+    for node in live_nodes(graph):
+        sees_rows = any(shape_of(value)[:1] in row_counts for value in node.inputs)
+        if sees_rows and is_plain_cond(node.eqn) and not node.eqn.effects:
+            index, *operands = values.arrays(node.inputs)
+            branches = [_straighten(body, operands, row_counts) for body in node.bodies]
+            values.write(node, [_choose(index, cases) for cases in zip(*branches, strict=True)])
+        elif sees_rows and (primal := primal_of(node.eqn)):
+            operands = values.arrays(node.inputs)
+            values.write(node, _straighten(Graph.from_jaxpr(primal), operands, row_counts))
+        else:
+            values.run(node)
+    return values.arrays(graph.outputs)
+
+
+def _choose(index: Any, cases: Sequence[Any]) -> Any:
+    if all(case is cases[0] for case in cases):
+        return cases[0]
+    return lax.select_n(jnp.asarray(index), *cases)

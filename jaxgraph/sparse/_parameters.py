@@ -1,0 +1,106 @@
+"""Between a user's pytree of parameters and the flat list of arrays that are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgraph._core.signature import Layout, is_array
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
+from jaxgraph._row_sparse import RowSparse
+
+
+def is_row_sparse(node: Any) -> bool:
+    return isinstance(node, RowSparse)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """All of a pytree but its arrays. Floating arrays are trained, and others are carried along."""
+
+    names: tuple[str, ...]
+    """The path of each trained array."""
+    is_trained: tuple[bool, ...]
+    """One entry for each array."""
+    key: Any
+    layout: Layout = field(compare=False)
+
+    @classmethod
+    def split(cls, tree: Any, prefix: Sequence[str] = ()) -> tuple[Skeleton, list[Any], list[Any]]:
+        """The skeleton, the trained arrays and the carried ones.
+
+        A RowSparse counts as one array, and is rebuilt with every row stored. If `prefix` is
+        given, `tree` is a tuple, and `prefix` holds the names of its items.
+        """
+        found, _ = jax.tree.flatten_with_path(tree, is_leaf=is_row_sparse)
+        # A Python float is a parameter to jax.grad, and a setting in a tree that it would refuse.
+        floats_train = all(_is_floating(x) or isinstance(x, float) for _, x in found)
+
+        def is_taken(leaf: Any) -> bool:
+            return is_array(leaf) or (floats_train and isinstance(leaf, float))
+
+        def stored_whole(x: Any) -> Any:
+            if not is_row_sparse(x):
+                return x
+            return RowSparse.tree_unflatten(x.shape, (jax.ShapeDtypeStruct(x.shape, x.dtype), None))
+
+        layout, _ = Layout.split(jax.tree.map(stored_whole, tree, is_leaf=is_row_sparse), is_taken)
+        taken = [(path, x) for path, x in found if is_row_sparse(x) or is_taken(x)]
+        is_trained = tuple(_is_floating(x) or isinstance(x, float) for _, x in taken)
+        trained = [item for item, flag in zip(taken, is_trained, strict=True) if flag]
+        carried = [x for (_, x), flag in zip(taken, is_trained, strict=True) if not flag]
+        if not trained or any(map(is_row_sparse, carried)):
+            raise GraphError(
+                f"The parameters passed at {short(current_line())} need floating-point arrays to "
+                f"train, and are {jax.tree.structure(tree)} with leaves of type "
+                f"{sorted({str(getattr(x, 'dtype', type(x).__name__)) for _, x in found})}. "
+                "Pass a pytree of floats, with the parameters first and the batch after them."
+            )
+        names = tuple(_name(path, prefix) for path, _ in trained)
+        return cls(names, is_trained, layout.key(), layout), [x for _, x in trained], carried
+
+    def model(self, trained: Sequence[Any], carried: Sequence[Any]) -> Any:
+        """The tree as the loss takes it."""
+        supplies = {True: iter(trained), False: iter(carried)}
+        return self.layout.fill([next(supplies[flag]) for flag in self.is_trained])
+
+    def trainable(self, trained: Sequence[Any]) -> Any:
+        """The tree as optax takes it: plain arrays, and None for all that is not trained."""
+        marks = [_Position(index) for index in range(len(trained))]
+        marked = self.model(marks, [None] * self.is_trained.count(False))
+
+        def fill(leaf: Any) -> Any:
+            leaf = leaf.values if is_row_sparse(leaf) else leaf
+            return trained[leaf.index] if isinstance(leaf, _Position) else None
+
+        return jax.tree.map(fill, marked, is_leaf=is_row_sparse)
+
+
+@dataclass(frozen=True)
+class _Position:
+    index: int
+
+
+def as_dense(array: Any) -> jax.Array:
+    return array.todense() if isinstance(array, RowSparse) else jnp.asarray(array)
+
+
+def abstract(array: Any) -> Any:
+    """A stand-in with the type of `array`, for tracing."""
+    if is_row_sparse(array):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return jax.eval_shape(lambda x: x, array) if isinstance(array, float) else array
+
+
+def _is_floating(leaf: Any) -> bool:
+    return (is_array(leaf) or is_row_sparse(leaf)) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _name(path: Sequence[Any], prefix: Sequence[str]) -> str:
+    root, rest = (prefix[path[0].idx], path[1:]) if prefix else ("params", path)
+    return root + jax.tree_util.keystr(tuple(rest))

@@ -1,0 +1,90 @@
+"""Gradients that are as small as the rows looked up."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgraph._core.trace import check_callable
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
+from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
+
+from ._loss import TracedLoss
+from ._parameters import Skeleton, as_dense
+from ._report import Report, write_report
+
+
+def value_and_grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> "ValueAndGrad":
+    """Like `jax.value_and_grad`, but a parameter that is only looked up gets a `RowSparse`.
+
+    The result has a method `report(*args)`, which says why any other table stays dense.
+
+    >>> loss = lambda table, ids: table[ids].sum()
+    >>> value, grad = value_and_grad(loss)(jnp.ones((1000, 2)), jnp.array([7, 3, 7]))
+    >>> grad
+    RowSparse(float32[1000, 2], capacity=3, rows=[3, 7])
+    >>> grad[7].tolist()
+    [2.0, 2.0]
+    """
+    check_callable(fun)
+    return ValueAndGrad(fun, argnums, has_aux)
+
+
+class ValueAndGrad:
+    def __init__(self, fun: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool):
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._has_aux = fun, has_aux
+        self._is_single = isinstance(argnums, int)
+        self._argnums = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        traced, skeleton, trained = self._trace(args, kwargs)
+        tables = traced.tables
+
+        def read(table: int, ids: Array) -> Array:
+            array = trained[table]
+            if isinstance(array, RowSparse):
+                return array[ids]
+            return jnp.asarray(array).at[ids].get(mode="clip")
+
+        dense = [None if number in tables else as_dense(x) for number, x in enumerate(trained)]
+        loss = traced.on_rows(tables, dense, read)
+        reads = {table: loss.reads(table) for table in tables}
+        result, grads = loss.value_and_grad({t: read(t, ids) for t, (ids, _) in reads.items()})
+        leaves: list[Any] = [grads[number] for number in range(len(trained))]
+        for table, (ids, has_gradient) in reads.items():
+            shape, dtype = trained[table].shape, traced.dtype_of(table)
+            unique, slots = distinct(jnp.where(has_gradient, ids, shape[0]), shape[0])
+            slots = jnp.where(has_gradient, slots, len(unique))
+            summed = sum_rows(grads[table], slots, len(unique))
+            leaves[table] = RowSparse(summed.astype(dtype), unique, shape)
+        by_argument = skeleton.trainable(leaves)
+        return result, by_argument[0] if self._is_single else by_argument
+
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """Which parameters get row-sparse gradients for these arguments, and why others do not."""
+        traced, skeleton, _ = self._trace(args, kwargs)
+        return write_report(skeleton.names, traced.tables, traced.obstacles)
+
+    def _trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[TracedLoss, Skeleton, list[Any]]:
+        positions = [n % len(args) for n in self._argnums if -len(args) <= n < len(args)]
+        if not positions or len(set(positions)) != len(self._argnums):
+            raise GraphError(
+                f"The call at {short(current_line())} has {len(args)} positional arguments, but "
+                f"argnums is {self._argnums}. Pass each of those by position, and name it once."
+            )
+
+        def loss(chosen: Sequence[Any]) -> Any:
+            given = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
+            return self._fun(*given.values(), **kwargs)
+
+        names = ["params"] if self._is_single else [f"args[{n}]" for n in positions]
+        skeleton, trained, carried = Skeleton.split(tuple(args[n] for n in positions), names)
+        return TracedLoss(loss, self._has_aux, skeleton, trained, carried), skeleton, trained
