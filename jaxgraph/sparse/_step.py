@@ -71,20 +71,20 @@ def take_step(
         warnings.warn(f"For batches like this one, {note}", stacklevel=2)
         held[table] = all_rows(*stores[table], 0)
     looked_up = [table for table in stores if table not in whole]
-    on_rows = loss.on_rows(looked_up, held[:count], lambda t, ids: read_rows(*stores[t], ids)[0])
+    on_rows = loss.on_rows(looked_up, held[:count], lambda t, ids: read_rows(*stores[t], ids)[0][0])
 
     ids, rows, grad_slots, operands = {}, {}, {}, {}
     for table in stores:
         total = len(held[table])
         if table in whole:
             ids[table] = jnp.arange(total, dtype=jnp.int32)
-            rows[table] = read_rows(*stores[table], ids[table])
+            rows[table], ids[table] = read_rows(*stores[table], ids[table])
             continue
         reads = on_rows.reads(table)
         ids[table], slots = distinct(reads.ids, total)
         if not reads.ids.size:
             ids[table] = jnp.full(1, total, jnp.int32)
-        rows[table] = read_rows(*stores[table], ids[table])
+        rows[table], ids[table] = read_rows(*stores[table], ids[table])
         operands[table] = rows[table][0].at[slots].get(mode="clip")
         grad_slots[table] = jnp.where(reads.has_gradient, slots, len(ids[table]))
     result, grads = on_rows.value_and_grad(operands)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgraph._jax.fence import fenced
 from jaxgraph._row_sparse import per_row
 
 from .history import History, Maps, new_history
@@ -51,11 +52,17 @@ def healthy_rows(layout: Layout, rows: Sequence[Array]) -> Array:
     return healthy
 
 
-def read_rows(layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array) -> list[Array]:
-    """The rows `ids` of each leaf, as a dense optimizer would hold them now."""
-    rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
-    stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
-    return _caught_up(layout, ledger.history, stamps, rows)
+def read_rows(
+    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array
+) -> tuple[list[Array], Array]:
+    """The rows `ids` of each leaf as a dense run holds them now, and the ids to write back at."""
+
+    def read() -> tuple[list[Array], Array]:
+        rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
+        stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
+        return _caught_up(layout, ledger.history, stamps, rows), ids
+
+    return fenced(read, ledger.passes)
 
 
 def read_chunk(

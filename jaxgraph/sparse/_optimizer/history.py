@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgraph._jax.fence import fenced
+
 from .._walk import Values
 from . import scalars
 from .dynamics import Dynamics
@@ -72,10 +74,13 @@ def advance(
     start = first_block * layout.block
     steps = start + jnp.arange(size, dtype=jnp.int32)
     is_old = (steps < clock)[:, None]
-    entries = _or_identity(layout, is_old, Maps(*(_cut(x, start, size) for x in history.entries)))
+    high, low, anchors = fenced(
+        lambda: [_cut(x, start, size) for x in (*history.entries, history.anchors)], clock
+    )
+    entries = _or_identity(layout, is_old, Maps(high, low))
     changes = {pair: now(change) for pair, change in dynamics.changes.items()}
     scales = jnp.array([now(drift.curve.scale) for drift in dynamics.drifts], layout.dtype)
-    anchors = jnp.where(is_old, _cut(history.anchors, start, size), scales)
+    anchors = jnp.where(is_old, anchors, scales)
     # The next step leaves the first block behind.
     is_last_turn = clock + 1 == start + size
     is_leaving = is_last_turn & (steps < start + layout.block)

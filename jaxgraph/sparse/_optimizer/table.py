@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxgraph._core import Node
 from jaxgraph._jax.equations import replay
+from jaxgraph._jax.fence import fenced
 from jaxgraph._row_sparse import per_row, put_rows
 
 from .._walk import Values
@@ -88,8 +89,7 @@ class TableStep:
             window, holds = history.advance(layout, self.plan.dynamics, old.history, self._shared)
             is_ordinary &= holds
 
-        # The barrier ends every read of the old rows before the first write, so none is copied.
-        rows, is_ordinary = lax.optimization_barrier((self._touched.after_step(), is_ordinary))
+        rows = self._touched.after_step()
         leaves = [put_rows(x, self._ids, new) for x, new in zip(self._leaves, rows, strict=True)]
         is_healthy = jnp.all(healthy_rows(layout, rows) | (self._ids >= self._count))
         stamps, record = old.stamps, old.history
@@ -107,16 +107,17 @@ class TableStep:
         """Bring a chunk up to date, and run the optimizer on it with a zero gradient."""
         leaves, stamps, is_healthy, _ = carry
         layout, ids = self.plan.layout, start + jnp.arange(size, dtype=jnp.int32)
-        rows = read_chunk(layout, self._ledger._replace(stamps=stamps), leaves, start, size)
-        is_due = self._is_idle(ids) & is_new(start, size)
-        rows = [
-            jnp.where(per_row(is_due, new), new, cut(leaf, start, size))
-            for leaf, new in zip(leaves, self._idle(ids, rows).after_step(), strict=True)
-        ]
-        rows = lax.optimization_barrier(rows)
-        leaves = [paste(leaf, new, start) for leaf, new in zip(leaves, rows, strict=True)]
+
+        def step() -> tuple[list[Array], Array]:
+            rows = read_chunk(layout, self._ledger._replace(stamps=stamps), leaves, start, size)
+            is_due = self._is_idle(ids) & is_new(start, size)
+            pairs = zip(self._idle(ids, rows).after_step(), leaves, strict=True)
+            return [jnp.where(per_row(is_due, x), x, cut(y, start, size)) for x, y in pairs], start
+
+        rows, place = fenced(step, start)
+        leaves = [paste(leaf, new, place) for leaf, new in zip(leaves, rows, strict=True)]
         if stamps is not None:
-            stamps = paste(stamps, jnp.zeros(size, stamps.dtype), start)
+            stamps = paste(stamps, jnp.zeros(size, stamps.dtype), place)
         return leaves, stamps, is_healthy & healthy_rows(layout, rows).all(), jnp.array(False)
 
     def _idle(self, ids: Array, rows: Sequence[Array]) -> SomeRows:
