@@ -26,17 +26,20 @@ from ._walk import Unproved, Values
 def make_plan(
     loss: TracedLoss,
     tx: optax.GradientTransformation,
+    line: str,
     skeleton: Skeleton,
     trained: Sequence[Any],
     opt_state: Any,
 ) -> Plan:
+    """Choose the sparse tables. `line` is where the user handed over the optimizer."""
     update = TracedUpdate(tx, skeleton, trained, opt_state, loss.loss_type, loss.tables)
     obstacles, plans = dict(loss.obstacles), {}
     for table in loss.tables:
         try:
             plans[table] = TablePlan(update, table)
         except Unproved as obstacle:
-            obstacles[table] = obstacle
+            named = obstacle.reason.replace("the optimizer", f"the optimizer given at {line}", 1)
+            obstacles[table] = Unproved(named, obstacle.node)
     for (one, first), (other, second) in itertools.combinations(list(plans.items()), 2):
         if not first.rowwise.owned.isdisjoint(second.rowwise.owned):
             reason = "it shares optimizer state with another table. Give each table its own."
@@ -69,7 +72,7 @@ def take_step(
     for table in whole:
         note = write_report(plan.skeleton.names, [], {table: loss.other_uses[table]})
         warnings.warn(f"For batches like this one, {note}", stacklevel=2)
-        held[table] = all_rows(*stores[table], 0)
+        (held[table],) = all_rows(*stores[table], [0])
     looked_up = [table for table in stores if table not in whole]
     on_rows = loss.on_rows(looked_up, held[:count], lambda t, ids: read_rows(*stores[t], ids)[0][0])
 

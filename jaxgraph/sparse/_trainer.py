@@ -50,6 +50,7 @@ class Trainer:
                 "Call the optimizer with its settings, as in optax.adam(1e-3)."
             )
         self._loss_fn, self._tx, self._has_aux = loss_fn, tx, has_aux
+        self._line = short(current_line())
 
         def step(state: TrainerState, batch: _Batch) -> tuple[TrainerState, Any]:
             return take_step(batch.bind(loss_fn), has_aux, tx, state)
@@ -69,7 +70,7 @@ class Trainer:
 
         def find_plan(trained: list[Array], batch: _Batch) -> None:
             loss = TracedLoss(batch.bind(self._loss_fn), self._has_aux, skeleton, trained, carried)
-            plans.append(make_plan(loss, self._tx, skeleton, trained, fresh))
+            plans.append(make_plan(loss, self._tx, self._line, skeleton, trained, fresh))
 
         def build(trained: list[Any], carried: list[Any], given: Any) -> TrainerState:
             trained = [as_dense(x).astype(x.dtype) for x in trained]
@@ -141,9 +142,8 @@ def _current(state: TrainerState, positions: range) -> list[Array]:
     held = {position: jnp.copy(state._stale[position]) for position in positions}
     for layout, ledger in zip(state._plan.layouts, state._ledgers, strict=True):
         leaves = [state._stale[position] for position in layout.positions]
-        for leaf, position in enumerate(layout.positions):
-            if position in held and layout.links:
-                held[position] = all_rows(layout, ledger, leaves, leaf)
+        wanted = {position: i for i, position in enumerate(layout.positions) if position in held}
+        held.update(zip(wanted, all_rows(layout, ledger, leaves, [*wanted.values()]), strict=True))
     return list(held.values())
 
 

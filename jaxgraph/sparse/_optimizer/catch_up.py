@@ -17,6 +17,8 @@ from .scalars import raise_to
 Carry = TypeVar("Carry")
 # A pass over a table takes this many rows at a time, so it needs no table-sized temporary.
 _CHUNK = 512
+# A longer sum than this takes too long to compile as one fused expression.
+_FUSED_POINTS = 24
 
 
 class Ledger(NamedTuple):
@@ -72,13 +74,18 @@ def read_chunk(
     return _caught_up(layout, ledger.history, stamps, [cut(leaf, start, size) for leaf in leaves])
 
 
-def all_rows(layout: Layout, ledger: Ledger, leaves: Sequence[Array], leaf: int) -> Array:
-    """A new array that holds one whole leaf, up to date."""
+def all_rows(
+    layout: Layout, ledger: Ledger, leaves: Sequence[Array], wanted: Sequence[int]
+) -> list[Array]:
+    """New arrays that hold the `wanted` leaves whole, and up to date."""
+    if ledger.history is None or not wanted:
+        return [jnp.copy(leaves[leaf]) for leaf in wanted]
 
-    def fill(start: Array, size: int, result: Array) -> Array:
-        return paste(result, read_chunk(layout, ledger, leaves, start, size)[leaf], start)
+    def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
+        rows = read_chunk(layout, ledger, leaves, start, size)
+        return [paste(x, rows[leaf], start) for x, leaf in zip(results, wanted, strict=True)]
 
-    return over_chunks(len(leaves[0]), fill, jnp.zeros_like(leaves[leaf]))
+    return over_chunks(len(leaves[0]), fill, [jnp.zeros_like(leaves[leaf]) for leaf in wanted])
 
 
 def over_chunks(
@@ -120,11 +127,11 @@ def _caught_up(
     anchors = history.anchors.at[stamps].get(mode="clip")
     drifts: dict[int, list[Array]] = {}
     for number, grid in enumerate(layout.grids):
-        curves = _curves(grid, rows[grid.leaf], anchors[:, number], history.offsets[number])
         for target in grid.targets:
             weights = entry.high[:, layout.columns[target, -1 - number]]
-            total = sum(per_row(weights[:, k], x) * x for k, x in enumerate(curves))
-            drift = _fit(rows[grid.source], rows[target]) * _fit(jnp.asarray(total), rows[target])
+            offsets = history.offsets[number]
+            total = _sum_over_grid(grid, weights, rows[grid.leaf], anchors[:, number], offsets)
+            drift = _fit(rows[grid.source], rows[target]) * _fit(total, rows[target])
             drifts.setdefault(target, []).append(drift)
     new = _mapped(layout, block, _mapped(layout, entry, rows, drifts), {})
     return [
@@ -133,16 +140,23 @@ def _caught_up(
     ]
 
 
-def _curves(grid: Grid, leaf: Array, anchor: Array, offsets: Array) -> list[Array]:
-    """The curve at each point of the grid."""
+def _sum_over_grid(grid: Grid, weights: Array, leaf: Array, anchor: Array, offsets: Array) -> Array:
+    """The weighted sum of the curve of `leaf` over the points of the grid."""
     base = per_row(anchor, leaf) * raise_to(leaf, grid.power)
-    curves = []
-    for scale in np.exp(grid.points).tolist():
+
+    def add_point(total: Array, point: tuple[Array, Array]) -> tuple[Array, None]:
+        scale, weight = point
         value = base * scale
         for stage, exponent in enumerate(grid.exponents):
             value = raise_to(value + offsets[stage], exponent)
-        curves.append(value)
-    return curves
+        return total + per_row(weight, value) * value, None
+
+    scales, total = np.exp(grid.points).astype(base.dtype), jnp.zeros_like(base)
+    if grid.size > _FUSED_POINTS:
+        return lax.scan(add_point, total, (jnp.asarray(scales), weights.T), unroll=8)[0]
+    for number, scale in enumerate(scales):
+        total, _ = add_point(total, (scale, weights[:, number]))
+    return total
 
 
 def _mapped(

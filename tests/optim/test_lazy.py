@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxgraph import GraphError, optim
+from jaxgraph.sparse import RowSparse
+
+PARAMS = {"a": jnp.arange(10.0).reshape(5, 2), "b": jnp.ones((5, 2)), "dense": jnp.ones((5, 2))}
+LABELS = {"a": "adam", "b": "sgd", "dense": "adam"}
+
+
+def step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def test_an_idle_row_gets_no_momentum():
+    tx, table = optim.lazy(optax.sgd(1.0, momentum=0.5)), jnp.zeros(2)
+    state = tx.init(table)
+    for row in [0, 1, 0]:
+        table, state = step(tx, table, state, RowSparse([1.0], [row], (2,)))
+    assert table[0] == -2.5
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.1)),
+        optax.partition({"adam": optax.adam(0.1), "sgd": optax.sgd(0.1, 0.9)}, LABELS),
+        optax.apply_if_finite(optax.adagrad(0.1), 3),
+    ],
+)
+def test_listed_rows_get_the_dense_update_and_others_none(inner):
+    tx, params, state = optim.lazy(inner), PARAMS, inner.init(PARAMS)
+    lazy_step, dense_step = (jax.jit(step, static_argnums=0) for _ in range(2))
+    for ids in ([3, 0, 3], [1, 5, 0], [4, 3, 3]):
+        grad = RowSparse(jnp.arange(1.0, 7).reshape(3, 2), ids, (5, 2))
+        grads = {"a": grad, "b": -grad, "dense": grad.todense()}
+        as_dense = grads | {"a": grad.todense(), "b": -grad.todense()}
+        old, expected = (params, state), dense_step(inner, params, state, as_dense)
+        params, state = lazy_step(tx, params, state, grads)
+        listed = np.isin(np.arange(5), ids)[:, None]
+        found, _ = jax.tree.flatten_with_path((params, state))
+        for (path, got), before, after in zip(found, *map(jax.tree.leaves, (old, expected)), strict=True):
+            is_table = got.ndim == 2 and "dense" not in jax.tree_util.keystr(path)
+            wanted = np.where(listed, after, before) if is_table else after
+            np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [optax.lamb(0.1), optax.adafactor(0.1), optax.clip_by_block_rms(1.0), optax.flatten(optax.adam(1.0))],
+)
+def test_an_optimizer_that_is_not_row_wise_is_refused(inner):
+    tx, table = optim.lazy(inner), PARAMS["a"]
+    with pytest.raises(GraphError, match=r"test_lazy.py:\d+"):
+        tx.update(RowSparse(jnp.ones((1, 2)), [0], table.shape), tx.init(table), table)
+
+
+def test_nothing_table_sized_is_allocated():
+    tx, table = optim.lazy(optax.adamw(0.1)), jax.ShapeDtypeStruct((10**6, 8), "float32")
+    grad = RowSparse(jnp.ones((2, 8)), [5, 3], table.shape)
+    compiled = jax.jit(step, static_argnums=0, donate_argnums=(1, 2))
+    compiled = compiled.lower(tx, table, jax.eval_shape(tx.init, table), grad).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
