@@ -78,7 +78,7 @@ def _watch(arguments: Any) -> Callable[[], None]:
     def check() -> None:
         for path, module, (leaves, structure) in modules:
             leaves_now, structure_now = jax.tree.flatten(module)
-            if structure_now != structure or any(
+            if structure_now != structure or any(  # type: ignore[operator]
                 is_array(old) and new is not old
                 for new, old in zip(leaves_now, leaves, strict=True)
             ):

@@ -1,0 +1,96 @@
+"""Matrix products and convolutions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jaxgraph._core import Node
+
+from ..library import Tensor, op
+from .rule import Rule, Site
+from .tensors import cut, pad, reshape, reverse, scalar_like, shape_of, transpose, untranspose
+
+
+def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
+    (x_summed, y_summed), (x_batch, y_batch) = site.params["dimension_numbers"]
+    x_shape, y_shape = shape_of(x), shape_of(y)
+    x_free = [a for a in range(len(x_shape)) if a not in (*x_summed, *x_batch)]
+    y_free = [a for a in range(len(y_shape)) if a not in (*y_summed, *y_batch)]
+    batch = [x_shape[axis] for axis in x_batch]
+    rows = [x_shape[axis] for axis in x_free]
+    if batch or not rows:
+        rows = [math.prod(rows)]
+    depth = math.prod(x_shape[axis] for axis in x_summed)
+    columns = math.prod(y_shape[axis] for axis in y_free)
+    x = reshape(transpose(x, [*x_batch, *x_free, *x_summed]), [*batch, *rows, depth])
+    y = reshape(transpose(y, [*y_batch, *y_summed, *y_free]), [*batch, depth, columns])
+    return reshape(op.matmul(x, y, False, False), site.shape)
+
+
+def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
+    params = site.params
+    x_order, kernel_order, out_order = params["dimension_numbers"]
+    x, kernel = transpose(x, x_order), transpose(kernel, kernel_order)
+    if (groups := params["feature_group_count"]) > 1:
+        features, *rest = shape_of(kernel)
+        kernel = reshape(kernel, [groups, features // groups, *rest])
+    spreads = any(factor > 1 for factor in params["lhs_dilation"])
+    return untranspose((_transposed if spreads else _plain)(x, kernel, params), out_order)
+
+
+def _plain(x: Tensor, kernel: Tensor, params: Any) -> Tensor:
+    padding = params["padding"]
+    if min(map(min, padding)) < 0:
+        x = pad(x, [(0, 0), (0, 0), *padding], scalar_like(x, 0))
+        padding = [(0, 0)] * len(padding)
+    before, after = map(list, zip(*padding, strict=True))
+    convolve = op.group_convolution if params["feature_group_count"] > 1 else op.convolution
+    return convolve(
+        x, kernel, list(params["window_strides"]), before, after, list(params["rhs_dilation"])
+    )
+
+
+def _transposed(x: Tensor, kernel: Tensor, params: Any) -> Tensor:
+    """The engine gives every position where the kernel meets the spread input; JAX, a window."""
+    rank, spatial = len(shape_of(kernel)), len(params["padding"])
+    first = rank - spatial
+    order = [*range(first - 2), first - 1, first - 2, *range(first, rank)]
+    kernel = transpose(reverse(kernel, range(first, rank)), order)
+    grouped = params["feature_group_count"] > 1
+    whole = (op.group_convolution_backprop_data if grouped else op.convolution_backprop_data)(
+        x,
+        kernel,
+        strides=list(params["lhs_dilation"]),
+        pads_begin=[0] * spatial,
+        pads_end=[0] * spatial,
+        dilations=list(params["rhs_dilation"]),
+    )
+    reach = (np.array(shape_of(kernel)[first:]) - 1) * params["rhs_dilation"]
+    widths = (np.array(params["padding"]) - reach[:, None]).tolist()
+    window = pad(whole, [(0, 0), (0, 0), *widths], scalar_like(x, 0))
+    return cut(window, {2 + a: slice(0, None, n) for a, n in enumerate(params["window_strides"])})
+
+
+def _product_obstacle(node: Node) -> str | None:
+    types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
+    if any(aval.dtype != np.float32 for aval in types):
+        return "the engine multiplies only float32"
+    if isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "it asks for a particular dot algorithm"
+    return None
+
+
+def _convolution_obstacle(node: Node) -> str | None:
+    if not 1 <= len(node.params["padding"]) <= 3:
+        return "the engine convolves over one to three axes"
+    if node.params["batch_group_count"] != 1:
+        return "the engine has no batch_group_count"
+    return _product_obstacle(node)
+
+
+RULES = {
+    "dot_general": Rule(_dot_general, obstacle=_product_obstacle),
+    "conv_general_dilated": Rule(_convolution, obstacle=_convolution_obstacle),
+}

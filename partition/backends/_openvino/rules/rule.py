@@ -1,0 +1,62 @@
+"""What a rule is, and what it is told."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgraph._core import Node
+
+from ..library import Tensor, op
+from .tensors import constant
+
+
+@dataclass
+class Site:
+    """One use of a rule."""
+
+    params: Mapping[str, Any]
+    # Of the first output. A rule may return size one along an axis where that only repeats.
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    # For each operand, its value if that is known.
+    constants: Sequence[NDArray[Any] | None]
+    # Whether the result is sure to be finite. It starts from the operands; a rule may change it.
+    finite: bool
+    # Sends a call to XLA if this tensor is not finite.
+    watch: Callable[[Tensor], None]
+
+    def require(self, condition: Tensor) -> None:
+        """Send a call to XLA unless the condition holds everywhere."""
+        self.watch(op.select(condition, constant(0, np.float32), constant(np.nan, np.float32)))
+
+    def require_small(self, integers: Tensor) -> None:
+        """For the integer kernels that work in float32."""
+        limit = 2**23
+        above, below = op.less(np.int32(-limit), integers), op.less(integers, np.int32(limit))
+        self.require(op.logical_and(above, below))
+
+
+@dataclass(frozen=True)
+class Rule:
+    build: Callable[..., Tensor | list[Tensor]]
+    """`build(site, *operands)`."""
+    kinds: str | None = "f"
+    """The dtypes that it computes in: f, i and b. None if it only moves values."""
+    elementwise: bool = False
+    """It broadcasts its operands by itself."""
+    exact: bool = False
+    """It treats NaN and infinity as JAX does, so its operands need not be finite."""
+    watch_small: bool = False
+    """Watch an operand that it broadcasts, which costs less than watching the result later."""
+    singular: bool = False
+    """Finite operands can give a result that is not."""
+    obstacle: Callable[[Node], str | None] | None = None
+    """Why a node with these parameters cannot be built."""
+
+
+def direct(function: Callable[..., Tensor], kinds: str = "f", **traits: Any) -> Rule:
+    """An elementwise rule that needs only its operands."""
+    return Rule(lambda site, *operands: function(*operands), kinds, elementwise=True, **traits)
