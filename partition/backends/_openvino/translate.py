@@ -19,6 +19,7 @@ from jaxgraph._core import Graph, Node
 
 from . import xla
 from .fusions import Fusions, Step
+from .layout import build_under_transposes
 from .library import Tensor, op, ov
 from .rules import IDENTITIES, RULES, Site
 from .rules.tensors import broadcast, constant, reshape, shape_of
@@ -113,7 +114,7 @@ class Translation:
         tensors = [operand.as_tensor() for operand in operands]
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
-        built = rule.build(site, *tensors)
+        built = build_under_transposes(step.node.op, rule, site, tensors)
         finite = out.dtype.kind in "iub" or (site.finite and not rule.singular)
         # A rule that changes nothing keeps the value, and with it what is known about the value.
         unchanged = {id(operand.tensor): operand for operand in operands}

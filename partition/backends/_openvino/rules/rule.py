@@ -53,6 +53,8 @@ class Rule:
     """Watch an operand that it broadcasts, which costs less than watching the result later."""
     singular: bool = False
     """Finite operands can give a result that is not."""
+    reorder: Callable[[Mapping[str, Any], list[int]], Mapping[str, Any]] | None = None
+    """Its parameters for operands that still need this transpose, if it can work on those."""
     obstacle: Callable[[Node], str | None] | None = None
     """Why a node with these parameters cannot be built."""
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ..library import Tensor, op
 from .rule import Rule, Site
 from .tensors import along, constant, cut, pad, reshape, reverse, shape_of, transpose
@@ -58,8 +60,6 @@ def _tile(site: Site, x: Tensor) -> Tensor:
 
 
 _MOVES: dict[str, Callable[..., Tensor]] = {
-    "concatenate": lambda site, *xs: op.concat(list(xs), site.params["dimension"]),
-    "pad": _pad,
     "reshape": _reshape,
     "rev": lambda site, x: reverse(x, site.params["dimensions"]),
     "slice": _slice,
@@ -75,6 +75,20 @@ RULES = {
     **{name: Rule(build, None, exact=True) for name, build in _MOVES.items()},
     **dict.fromkeys(IDENTITIES, Rule(lambda site, *xs: list(xs), None, True, exact=True)),
     "broadcast_in_dim": Rule(_broadcast_in_dim, None, elementwise=True, exact=True),
+    "concatenate": Rule(
+        lambda site, *xs: op.concat(list(xs), site.params["dimension"]),
+        None,
+        exact=True,
+        reorder=lambda params, order: {"dimension": order[params["dimension"]]},
+    ),
+    "pad": Rule(
+        _pad,
+        None,
+        exact=True,
+        reorder=lambda params, order: {
+            "padding_config": [params["padding_config"][axis] for axis in np.argsort(order)]
+        },
+    ),
     # With no operands it is always folded into a constant, and never built.
     "iota": Rule(NotImplemented, None),
 }

@@ -30,8 +30,22 @@ def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:
     return x if shape == shape_of(x) else op.reshape(x, constant(shape), False)
 
 
+def node_of(x: Tensor) -> Any:
+    return x if isinstance(x, ov.Node) else x.get_node()
+
+
+def as_transpose(x: Tensor) -> tuple[Tensor, list[int]] | None:
+    """The operand and the order, if `x` is the result of a transpose."""
+    node = node_of(x)
+    if node.get_type_name() != "Transpose":
+        return None
+    return node.input_value(0), node.input_value(1).get_node().data.tolist()
+
+
 def transpose(x: Tensor, order: Iterable[int]) -> Tensor:
     order = list(order)
+    if order and (earlier := as_transpose(x)):
+        x, order = earlier[0], [earlier[1][axis] for axis in order]
     return x if order == sorted(order) else op.transpose(x, constant(order))
 
 
@@ -71,7 +85,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[int]], value: Tensor) -> Tensor:
     """Pad each axis by (before, after). A negative width crops."""
     before, after = ([max(width, 0) for width in side] for side in zip(*widths, strict=True))
     if any(before) or any(after):
-        if value.get_type_name() == "Constant" and dtype_of(x).kind == "f":
+        if node_of(value).get_type_name() == "Constant" and dtype_of(x).kind == "f":
             x = op.pad(x, constant(before), constant(after), "constant", value)
         else:  # that kernel takes only a constant, and holds it in float32
             x = _pad_by_joining(x, before, after, value)

@@ -1,0 +1,35 @@
+"""Moving transposes past the operations that do not care, until they cancel.
+
+The engine convolves channels-first, so a channels-last model has a transpose on each side of
+every convolution. Left in place they take a third of the time, and keep the convolution from
+taking in the bias, norm and activation that follow it.
+"""
+
+import math
+
+from .library import Tensor
+from .rules import IDENTITIES, Rule, Site
+from .rules.tensors import as_transpose, shape_of, transpose, untranspose
+
+
+def build_under_transposes(
+    name: str, rule: Rule, site: Site, operands: list[Tensor]
+) -> Tensor | list[Tensor]:
+    """Apply the rule. If its large operands share a transpose, apply it before that."""
+    movable = rule.reorder or (rule.elementwise and name not in {*IDENTITIES, "broadcast_in_dim"})
+    order = _shared_order(site, operands) if movable else None
+    if order is None:
+        return rule.build(site, *operands)
+    if rule.reorder:
+        site.params = rule.reorder(site.params, order)
+    site.shape = tuple(site.shape[order.index(axis)] for axis in range(len(order)))
+    result = rule.build(site, *(untranspose(x, order) if shape_of(x) else x for x in operands))
+    return transpose(result, order) if shape_of(result) else result
+
+
+def _shared_order(site: Site, operands: list[Tensor]) -> list[int] | None:
+    computed = [x for x, known in zip(operands, site.constants, strict=True) if known is None]
+    largest = max(math.prod(shape_of(x)) for x in computed)
+    found = [as_transpose(x) for x in computed if math.prod(shape_of(x)) == largest]
+    first = found[0]
+    return first[1] if first and all(other and other[1] == first[1] for other in found) else None
