@@ -37,7 +37,7 @@ class Engine:
             if value in region.constants:
                 frozen[slot] = region.constants[value]
         self._frozen = {var: np.asarray(array) for var, array in frozen.items()}
-        translation = xla.apart(lambda: Translation(graph, self._frozen))
+        translation = xla.apart(lambda: Translation(graph, self._frozen, precision))
         self._inputs, self._outputs = translation.inputs, translation.outputs
         self._result_types, self._is_guarded = translation.result_types, translation.is_guarded
         # A request serves one call at a time, and XLA may make several at once.

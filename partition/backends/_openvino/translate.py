@@ -48,8 +48,8 @@ class _Value:
 
 
 class Translation:
-    def __init__(self, graph: Graph, frozen: Mapping[Var, NDArray[Any]]) -> None:
-        self._frozen = frozen
+    def __init__(self, graph: Graph, frozen: Mapping[Var, NDArray[Any]], precision: str) -> None:
+        self._frozen, self._precision = frozen, precision
         self._values: dict[Var, _Value] = {}
         self._parameters: dict[Var, Tensor] = {}
         self._watched: list[Tensor] = []
@@ -110,6 +110,7 @@ class Translation:
             constants=[operand.array for operand in operands],
             finite=all(operand.finite for operand in operands),
             watch=self._watch,
+            precision=self._precision,
         )
         tensors = [operand.as_tensor() for operand in operands]
         if not rule.elementwise:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,7 +15,25 @@ from .tensors import cut, pad, reshape, reverse, scalar_like, shape_of, transpos
 
 
 def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
-    (x_summed, y_summed), (x_batch, y_batch) = site.params["dimension_numbers"]
+    summed, batch = site.params["dimension_numbers"]
+    if not _better_swapped(site, x, y):
+        return _product(x, y, summed, batch)
+    y_end = len(shape_of(y)) - len(summed[1])
+    order = [*range(len(batch[0])), *range(y_end, len(site.shape)), *range(len(batch[0]), y_end)]
+    return transpose(_product(y, x, summed[::-1], batch[::-1]), order)
+
+
+def _better_swapped(site: Site, x: Tensor, y: Tensor) -> bool:
+    """The engine packs only weights on the right, and fuses attention only as scores @ values."""
+    x_is_weight, y_is_weight = (known is not None for known in site.constants)
+    if x_is_weight or y_is_weight:
+        return x_is_weight
+    (x_summed, y_summed), _ = site.params["dimension_numbers"]
+    return len(shape_of(y)) - 1 in y_summed and len(shape_of(x)) - 1 not in x_summed
+
+
+def _product(x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
+    (x_summed, y_summed), (x_batch, y_batch) = summed, batch_axes
     x_shape, y_shape = shape_of(x), shape_of(y)
     x_free = [a for a in range(len(x_shape)) if a not in (*x_summed, *x_batch)]
     y_free = [a for a in range(len(y_shape)) if a not in (*y_summed, *y_batch)]
@@ -26,7 +45,8 @@ def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
     columns = math.prod(y_shape[axis] for axis in y_free)
     x = reshape(transpose(x, [*x_batch, *x_free, *x_summed]), [*batch, *rows, depth])
     y = reshape(transpose(y, [*y_batch, *y_summed, *y_free]), [*batch, depth, columns])
-    return reshape(op.matmul(x, y, False, False), site.shape)
+    shape = [*batch, *(x_shape[axis] for axis in x_free), *(y_shape[axis] for axis in y_free)]
+    return reshape(op.matmul(x, y, False, False), shape)
 
 
 def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
@@ -37,7 +57,13 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
         features, *rest = shape_of(kernel)
         kernel = reshape(kernel, [groups, features // groups, *rest])
     spreads = any(factor > 1 for factor in params["lhs_dilation"])
-    return untranspose((_transposed if spreads else _plain)(x, kernel, params), out_order)
+    result = (_transposed if spreads else _plain)(x, kernel, params)
+    if site.precision == "bf16":
+        # A bias right after it would be rounded to bf16, which doubles a deep network's error.
+        # Behind this clamp, which changes nothing, it is added in float32 by the same kernel.
+        largest = float(jnp.finfo(jnp.bfloat16).max)
+        result = op.clamp(result, -largest, largest)
+    return untranspose(result, out_order)
 
 
 def _plain(x: Tensor, kernel: Tensor, params: Any) -> Tensor:

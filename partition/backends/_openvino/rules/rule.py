@@ -27,6 +27,7 @@ class Site:
     finite: bool
     # Sends a call to XLA if this tensor is not finite.
     watch: Callable[[Tensor], None]
+    precision: str
 
     def require(self, condition: Tensor) -> None:
         """Send a call to XLA unless the condition holds everywhere."""
