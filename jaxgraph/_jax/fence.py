@@ -21,6 +21,6 @@ def fenced(read: Callable[[], Result], count: Array) -> Result:
     types = traced.eval_shape()
 
     def never() -> Result:
-        return jax.tree.map(jnp.zeros_like, types)  # type: ignore[no-any-return]
+        return jax.tree.map(jnp.zeros_like, types)
 
-    return lax.cond(count >= 0, traced, never)  # type: ignore[no-any-return]
+    return lax.cond(count >= 0, traced, never)

@@ -18,12 +18,14 @@ def as_ids(ids: ArrayLike, rows: int) -> Array:
     return jnp.asarray(given.astype(np.int32))
 
 
+@jax.jit(static_argnames="rows")
 def from_start(ids: Array, rows: int) -> Array:
     """Count negative ids from the end, as JAX does, and empty the slots that are out of range."""
     ids = jnp.where(ids < 0, ids + rows, ids)
     return jnp.where((ids < 0) | (ids > rows), rows, ids)
 
 
+@jax.jit(static_argnames="rows")
 def distinct(ids: Array, rows: int) -> tuple[Array, Array]:
     """The distinct `ids` in rising order, then empty slots; and the slot that each id went to."""
     if ids.size == 0:
@@ -37,6 +39,7 @@ def distinct(ids: Array, rows: int) -> tuple[Array, Array]:
     return unique, jnp.searchsorted(unique, ids).astype(jnp.int32)
 
 
+@jax.jit(static_argnames="capacity")
 def sum_rows(values: Array, slots: Array, capacity: int) -> Array:
     """Add each row of `values` into its slot. Narrow floats are summed in float32."""
     narrow = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4
@@ -44,6 +47,7 @@ def sum_rows(values: Array, slots: Array, capacity: int) -> Array:
     return total.at[slots].add(values.astype(total.dtype), mode="drop").astype(values.dtype)
 
 
+@jax.jit
 def take_rows(table: ArrayLike, ids: Array) -> Array:
     """The rows of `table` at `ids`, with zeros for empty slots."""
     table = jnp.asarray(table)
@@ -52,6 +56,7 @@ def take_rows(table: ArrayLike, ids: Array) -> Array:
     return table.at[ids].get(mode="fill", fill_value=0)
 
 
+@jax.jit
 def put_rows(table: ArrayLike, ids: Array, values: ArrayLike) -> Array:
     """`table` with `values` written at the distinct `ids`. Empty slots write nothing."""
     return jnp.asarray(table).at[ids].set(values, mode="drop")
@@ -59,4 +64,4 @@ def put_rows(table: ArrayLike, ids: Array, values: ArrayLike) -> Array:
 
 def per_row(vector: Array, like: Array) -> Array:
     """Give `vector`, which has one entry a row, the trailing axes to broadcast against `like`."""
-    return jax.lax.expand_dims(vector, range(vector.ndim, like.ndim))
+    return lax.expand_dims(vector, range(vector.ndim, like.ndim))

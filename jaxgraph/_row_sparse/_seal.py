@@ -30,6 +30,7 @@ _IDS = jax.extend.random.define_prng_impl(
 )
 
 
+@jax.jit
 def seal(ids: Array) -> Array:
     words = ids.astype(jnp.uint32)
     return jax.random.wrap_key_data(jnp.stack([words, jnp.zeros_like(words)], -1), impl=_IDS)
@@ -41,7 +42,7 @@ def unseal(leaf: Any) -> Array:
             "This RowSparse lost its ids: a function was mapped over its leaves. Use its "
             "operators or .apply(f), or pass is_leaf=lambda x: isinstance(x, RowSparse)."
         )
-    return jax.random.key_data(leaf)[..., 0].astype(jnp.int32)
+    return _first_words(leaf)
 
 
 def reseal(leaf: Any) -> Any:
@@ -65,6 +66,11 @@ def refuse_optax() -> None:
         if not module.startswith(("jax.", "jaxgraph._row_sparse.")):
             return
         frame = frame.f_back
+
+
+@jax.jit
+def _first_words(keys: Array) -> Array:
+    return jax.random.key_data(keys)[..., 0].astype(jnp.int32)
 
 
 def _is_key(leaf: Any) -> bool:

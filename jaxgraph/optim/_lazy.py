@@ -1,6 +1,6 @@
 """Updating only the rows that a RowSparse gradient lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,10 +33,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     inner = optax.with_extra_args_support(tx)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        structure: Any
+        state_structure: Any
         grads, structure = jax.tree.flatten(updates, is_leaf=lambda x: isinstance(x, RowSparse))
         sparse = {i: x.sum_duplicates() for i, x in enumerate(grads) if isinstance(x, RowSparse)}
         if not sparse:
-            return inner.update(updates, state, params, **extra)  # type: ignore[no-any-return]
+            return inner.update(updates, state, params, **extra)
         leaves, state_structure = jax.tree.flatten(state)
         tables = None if params is None else structure.flatten_up_to(params)
         owners = _owners(inner, structure, grads, leaves)
@@ -47,20 +49,22 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             updates, state = inner.update(*arguments, params, **extra)
             return structure.flatten_up_to(updates), state
 
-        def touched(arrays: Sequence[Any], owners: Mapping[int, int]) -> list[Any]:
-            return [
-                take_rows(x, sparse[owners[i]].indices) if i in owners else x
-                for i, x in enumerate(arrays)
-            ]
+        def arguments(pick: Callable[[Any, RowSparse], Any]) -> tuple[Any, ...]:
+            """The gradients, state and parameters, with `pick` applied to each table's arrays."""
 
-        arguments = (
-            [sparse[i].values if i in sparse else x for i, x in enumerate(grads)],
-            touched(leaves, owners),
-            None if tables is None else touched(tables, {i: i for i in sparse}),
-        )
-        check_row_wise(on_rows, arguments, (list(map(_type_of, grads)), leaves, tables))
+            def each(arrays: Sequence[Any], owners: Mapping[int, int]) -> list[Any]:
+                return [
+                    pick(x, sparse[owners[i]]) if i in owners else x for i, x in enumerate(arrays)
+                ]
+
+            own = {i: i for i in sparse}
+            summed = [sparse.get(i, grad) for i, grad in enumerate(grads)]
+            return each(summed, own), each(leaves, owners), tables and each(tables, own)
+
+        check_row_wise(on_rows, arguments(_other_row_count), arguments(_every_row))
+        touched = arguments(_touched_rows)
         # The barrier ends every read of the old rows before the first write, so none is copied.
-        steps, new_state = jax.lax.optimization_barrier(on_rows(*arguments))
+        steps, new_state = jax.lax.optimization_barrier(on_rows(*touched))
         new_leaves, state_structure = jax.tree.flatten(new_state)
         for i, owner in owners.items():
             new_leaves[i] = put_rows(leaves[i], sparse[owner].indices, new_leaves[i])
@@ -71,8 +75,17 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _type_of(array: Any) -> Any:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype) if isinstance(array, RowSparse) else array
+def _touched_rows(array: Any, grad: RowSparse) -> Any:
+    return grad.values if array is grad else take_rows(array, grad.indices)
+
+
+def _every_row(array: Any, _: RowSparse) -> Any:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _other_row_count(array: Any, grad: RowSparse) -> Any:
+    rows = grad.capacity + (grad.capacity == grad.shape[0])
+    return jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype)
 
 
 def _owners(tx: Any, structure: Any, grads: Sequence[Any], state: Sequence[Any]) -> dict[int, int]:

@@ -59,9 +59,7 @@ def take_step(
     plan, held = state._plan, list(state._stale)
     count = len(plan.skeleton.names)
     loss = TracedLoss(loss_fn, has_aux, plan.skeleton, held[:count], state._carried)
-    opt_state = plan.opt_structure.unflatten(held[count:])
-    update = TracedUpdate(tx, plan.skeleton, held[:count], opt_state, loss.loss_type, plan.tables)
-    plans = _plans_again(update, plan)
+    update, plans = _plan_again(loss, tx, state)
     stores = {
         layout.positions[0]: (layout, ledger, [held[position] for position in layout.positions])
         for layout, ledger in zip(plan.layouts, state._ledgers, strict=True)
@@ -97,7 +95,9 @@ def take_step(
     value: Array = result[0] if has_aux else result
     shared = Values(update.graph, [*(grads[number] for number in range(count)), *held, value])
     steps = {
-        table: TableStep(plans[table], ledger, leaves, ids[table], rows[table], grads[table], shared)
+        table: TableStep(
+            plans[table], ledger, leaves, ids[table], rows[table], grads[table], shared
+        )
         for table, (_, ledger, leaves) in stores.items()
     }
     run_update(update, shared, steps)
@@ -111,14 +111,20 @@ def take_step(
     return TrainerState(new_held, state._carried, ledgers, plan), result
 
 
-def _plans_again(update: TracedUpdate, plan: Plan) -> dict[int, TablePlan]:
+def _plan_again(
+    loss: TracedLoss, tx: optax.GradientTransformation, state: TrainerState
+) -> tuple[TracedUpdate, dict[int, TablePlan]]:
+    """Repeat what `make_plan` proved. A state keeps only the outcome, which can be hashed."""
+    plan, count, cause = state._plan, len(state._plan.skeleton.names), None
+    trained, opt_state = state._stale[:count], plan.opt_structure.unflatten(state._stale[count:])
     try:
+        update = TracedUpdate(tx, plan.skeleton, trained, opt_state, loss.loss_type, plan.tables)
         plans = {table: TablePlan(update, table) for table in plan.tables}
         if tuple(found.layout for found in plans.values()) == plan.layouts:
-            return plans
-    except Unproved:
-        pass
+            return update, plans
+    except (GraphError, Unproved) as error:
+        cause = error
     raise GraphError(
         f"The state passed at {short(current_line())} was made for another optimizer. Start this "
         "one with trainer.init(old.params(state), *batch, opt_state=old.opt_state(state))."
-    )
+    ) from cause

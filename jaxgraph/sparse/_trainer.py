@@ -16,6 +16,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
 from ._dot import as_jit_argument, is_scipy
+from ._line import errors_name_the_caller
 from ._loss import TracedLoss
 from ._optimizer import all_rows, new_ledger
 from ._parameters import Skeleton, abstract, as_dense
@@ -57,7 +58,9 @@ class Trainer:
 
         self._step = jax.jit(step, donate_argnums=0)
 
-    def init(self, params: Any, /, *batch: Any, opt_state: Any = None, **named: Any) -> TrainerState:
+    def init(
+        self, params: Any, /, *batch: Any, opt_state: Any = None, **named: Any
+    ) -> TrainerState:
         """The state for a run from `params`, which are copied. The batch shows only its types.
 
         `opt_state` resumes a run, from `Trainer.opt_state` or from plain optax.
@@ -83,12 +86,14 @@ class Trainer:
             ]
             return TrainerState(held, carried, ledgers, plans[0])
 
-        jax.eval_shape(find_plan, stand_ins, _Batch.of(batch, named))
-        return jax.jit(build)(trained, carried, given)  # type: ignore[no-any-return]
+        with errors_name_the_caller():
+            jax.eval_shape(find_plan, stand_ins, _Batch.of(batch, named))
+        return jax.jit(build)(trained, carried, given)
 
     def step(self, state: TrainerState, /, *batch: Any, **named: Any) -> tuple[TrainerState, Any]:
         """The next state, and what `loss_fn` returned. It is compiled, and uses `state` up."""
-        return self._step(_usable(state), _Batch.of(batch, named))  # type: ignore[no-any-return]
+        with errors_name_the_caller():
+            return self._step(_usable(state), _Batch.of(batch, named))
 
     def params(self, state: TrainerState) -> Any:
         """A copy of the parameters, as plain optax would hold them now. This reads every row."""

@@ -43,7 +43,9 @@ def test_listed_rows_get_the_dense_update_and_others_none(inner):
         params, state = lazy_step(tx, params, state, grads)
         listed = np.isin(np.arange(5), ids)[:, None]
         found, _ = jax.tree.flatten_with_path((params, state))
-        for (path, got), before, after in zip(found, *map(jax.tree.leaves, (old, expected)), strict=True):
+        for (path, got), before, after in zip(
+            found, *map(jax.tree.leaves, (old, expected)), strict=True
+        ):
             is_table = got.ndim == 2 and "dense" not in jax.tree_util.keystr(path)
             wanted = np.where(listed, after, before) if is_table else after
             np.testing.assert_allclose(got, wanted, rtol=1e-5)
@@ -51,12 +53,17 @@ def test_listed_rows_get_the_dense_update_and_others_none(inner):
 
 @pytest.mark.parametrize(
     "inner",
-    [optax.lamb(0.1), optax.adafactor(0.1), optax.clip_by_block_rms(1.0), optax.flatten(optax.adam(1.0))],
+    [
+        optax.lamb(0.1),
+        optax.adafactor(0.1),
+        optax.clip_by_block_rms(1.0),
+        optax.flatten(optax.adam(1.0)),
+    ],
 )
 def test_an_optimizer_that_is_not_row_wise_is_refused(inner):
     tx, table = optim.lazy(inner), PARAMS["a"]
     with pytest.raises(GraphError, match=r"test_lazy.py:\d+"):
-        tx.update(RowSparse(jnp.ones((1, 2)), [0], table.shape), tx.init(table), table)
+        tx.update(RowSparse(jnp.ones((5, 2)), [0] * 5, table.shape), tx.init(table), table)
 
 
 def test_nothing_table_sized_is_allocated():

@@ -48,7 +48,7 @@ def exported_optimizers():
     """Everything in optax that builds an optimizer from a learning rate."""
     for name, factory in inspect.getmembers(optax, inspect.isfunction):
         arguments = inspect.signature(factory).parameters
-        if "learning_rate" in arguments and not name.startswith("scale_by"):
+        if "learning_rate" in arguments and not name.startswith(("scale_by", "_")):
             yield pytest.param(factory, {"learning_rate": 0.01}, id=name)
     yield pytest.param(optax.polyak_sgd, {"max_learning_rate": 0.1}, id="polyak_sgd")
 
@@ -74,7 +74,9 @@ def test_every_optax_optimizer(factory, options, float64):
 def row_wise_adagrad():
     def update(grads, sums, params):
         sums = jax.tree.map(lambda g, s: 0.99 * s + jnp.mean(g**2, axis=-1), grads, sums)
-        return jax.tree.map(lambda g, s: -0.1 * g / jnp.sqrt(s + 1e-3)[..., None], grads, sums), sums
+        return jax.tree.map(
+            lambda g, s: -0.1 * g / jnp.sqrt(s + 1e-3)[..., None], grads, sums
+        ), sums
 
     def init(params):
         return jax.tree.map(lambda x: jnp.zeros(x.shape[:-1]), params)

@@ -81,13 +81,16 @@ def test_a_tied_table_is_dense_beside_a_sparse_one(float64):
 
 def test_resuming_either_way(float64):
     tx, (params, batches) = optax.adamw(0.01, b1=0.5, weight_decay=0.1), problem(30)
-    first, second, third = (jax.tree.map(lambda x, i=i: x[i : i + 10], batches) for i in (0, 10, 20))
+    first, second, third = (
+        jax.tree.map(lambda x, i=i: x[i : i + 10], batches) for i in (0, 10, 20)
+    )
     now, opt_state, _ = dense_run(loss_fn, tx, params, first)
     (now, opt_state, _), report = sparse_run(loss_fn, tx, now, second, opt_state)
     now, opt_state = pickle.loads(pickle.dumps((now, opt_state)))
     assert report.sparse
     assert_same(
-        dense_run(loss_fn, tx, now, third, opt_state)[:2], dense_run(loss_fn, tx, params, batches)[:2]
+        dense_run(loss_fn, tx, now, third, opt_state)[:2],
+        dense_run(loss_fn, tx, params, batches)[:2],
     )
 
 

@@ -119,7 +119,9 @@ def linen():
 
 def flax_nnx():
     rngs = nnx.Rngs(0)
-    graph, state = nnx.split(nnx.Sequential(nnx.Embed(9, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs)))
+    graph, state = nnx.split(
+        nnx.Sequential(nnx.Embed(9, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs))
+    )
     return state, lambda state, ids: nnx.merge(graph, state)(ids)
 
 

@@ -130,4 +130,4 @@ class Collector:
             return outputs, skipped | found
 
         branches = [lambda body=body: branch(body) for body in node.bodies]
-        return lax.switch(operands[0], branches)  # type: ignore[no-any-return]
+        return lax.switch(operands[0], branches)

@@ -100,7 +100,7 @@ class Lookup:
         if self.node.op == "gather":
             return self._gathered(rows, indices[0])
         if self.node.op == "dynamic_slice":
-            return replay(self.node.eqn, [rows, jnp.zeros_like(indices[0]), *indices[1:]])[0]  # type: ignore[no-any-return]
+            return replay(self.node.eqn, [rows, jnp.zeros_like(indices[0]), *indices[1:]])[0]
         start, limit = params["start_indices"][1:], params["limit_indices"][1:]
         strides = params["strides"] and (1, *params["strides"][1:])
         return lax.slice(rows, (0, *start), (self.count, *limit), strides)

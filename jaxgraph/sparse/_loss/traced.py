@@ -41,7 +41,7 @@ class TracedLoss:
         stand_ins = list(map(abstract, trained))
         model = skeleton.model(stand_ins, carried)
         self._graph = graph = trace(flat_loss, model)
-        
+
         # Python floats that are settings of a module may have become inputs too.
         every = jax.tree.leaves(model)
         is_input = is_array if len(graph.inputs) == len(skeleton.is_trained) else is_array_or_float

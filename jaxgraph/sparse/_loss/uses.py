@@ -85,7 +85,11 @@ class Uses:
             tables = self._copies.get(value)
             if tables and node.op in _BY_ID and value is node.inputs[0]:
                 self.indexed |= tables
-            elif tables and node.op not in _PRODUCTS:
+            elif tables and node.op in _PRODUCTS:
+                for table in tables:
+                    if (first := self.obstacles[table].node) and first.op == "transpose":
+                        self.obstacles[table] = Unproved(_reason(node, False), node)
+            elif tables:
                 for output in node.outputs:
                     if _resembles(output, value):
                         self._copies.setdefault(output, set()).update(tables)

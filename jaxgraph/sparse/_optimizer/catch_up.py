@@ -101,7 +101,7 @@ def over_chunks(
         return visit(jnp.minimum(number * size, rows - size), size, carry)
 
     turns = jnp.where(only_if, -(-rows // size), 0).astype(jnp.int32)
-    return lax.fori_loop(jnp.int32(0), turns, turn, carry)  # type: ignore[no-any-return]
+    return lax.fori_loop(jnp.int32(0), turns, turn, carry)
 
 
 def is_new(start: Array, size: int) -> Array:

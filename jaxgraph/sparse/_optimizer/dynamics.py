@@ -58,7 +58,9 @@ class Dynamics:
                     drifts.setdefault(term, Drift(term.leaf, term.curve, {})).gains[target] = factor
                 else:
                     is_own = term.leaf == target
-                    self.changes[target, term.leaf] = scalars.minus_one(factor) if is_own else factor
+                    self.changes[target, term.leaf] = (
+                        scalars.minus_one(factor) if is_own else factor
+                    )
         self.changes = {pair: x for pair, x in self.changes.items() if not scalars.equals(x, 0)}
         self.drifts, self.guards = list(drifts.values()), idle.guards
         self.moving = {target for target, _ in self.changes}
@@ -99,9 +101,10 @@ class Dynamics:
         if not curve.offsets or curve.power <= 0:
             raise self._unproved("divides by state that decays to zero, with no epsilon", target)
         rate, scale_rate = self.rate_of(drift.source), self.rate_of(curve.leaf)
-        if rate is not None and scale_rate is not None:
-            if not 0 < scale_rate <= 1 or abs(rate) >= scale_rate ** max(-curve.slope, 0):
-                raise self._unproved("moves idle rows by steps that never shrink", target)
+        if rate is None or scale_rate is None:
+            return
+        if not 0 < scale_rate <= 1 or abs(rate) >= scale_rate ** max(-curve.slope, 0):
+            raise self._unproved("moves idle rows by steps that never shrink", target)
 
     def _unproved(self, fault: str, target: int) -> Unproved:
         nodes = map(self._plan.update.producers.get, variables([self._plan.after[target]]))
@@ -111,6 +114,6 @@ class Dynamics:
     def _too_narrow(dtype: object, node: Node | None) -> Unproved:
         return Unproved(
             f"the optimizer keeps changing rows that get no gradient, in {dtype}, whose rounding "
-            "no closed form follows. Keep the table and its state in float32, and cast in the loss.",
+            "no closed form follows. Keep the table and its state in float32; cast in the loss.",
             node,
         )

@@ -86,7 +86,8 @@ def advance(
     is_leaving = is_last_turn & (steps < start + layout.block)
 
     holds = clock + 1 < layout.steps
-    added, all_offsets = {}, []
+    added: dict[tuple[int, int], Array] = {}
+    all_offsets = []
     for number, (grid, drift) in enumerate(zip(layout.grids, dynamics.drifts, strict=True)):
         left, scale_left = (
             entries.high[:, layout.columns[leaf, leaf].start] for leaf in (grid.source, grid.leaf)
@@ -164,7 +165,9 @@ def _advanced(
 def _log_size(grid: Grid, left: Array, scale_left: Array) -> Array:
     """Bounds a drift, relative to its start, once its source and its curve's leaf have decayed."""
     growth = jnp.maximum(grid.power * grid.slope * jnp.log(scale_left), 0)
-    return jnp.where(left == 0, -jnp.inf, jnp.log(jnp.abs(left)) + jnp.nan_to_num(growth, nan=jnp.inf))
+    return jnp.where(
+        left == 0, -jnp.inf, jnp.log(jnp.abs(left)) + jnp.nan_to_num(growth, nan=jnp.inf)
+    )
 
 
 def _interpolation(grid: Grid, place: Array) -> Array:

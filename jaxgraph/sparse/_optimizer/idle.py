@@ -120,7 +120,9 @@ class IdleForms:
         if isinstance(index, Opaque) or not forms.is_uniform(index):
             return None
         scalar = forms.constant_of(index)
-        taken = scalar if scalars.is_known(scalar) else self._when_finite(node.inputs[0])
+        taken = (
+            scalar if scalars.is_known(scalar) else self._when_finite(*variables(node.inputs[:1]))
+        )
         if not isinstance(taken, int | float):
             return forms.choose(scalar, known) if len(known) == len(cases) else None
         if taken is not scalar:
@@ -198,4 +200,4 @@ def _on_scalars(node: Node, operands: Sequence[Scalar]) -> Scalar:
     if not all(map(scalars.is_known, operands)):
         return Expression(run, tuple(operands))
     with jax.ensure_compile_time_eval():
-        return run(*operands).item()  # type: ignore[no-any-return]
+        return run(*operands).item()

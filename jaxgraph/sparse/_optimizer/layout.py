@@ -147,7 +147,7 @@ def _grid(drift: Drift, targets: tuple[int, ...], span: float, digits: float) ->
 
 def _watched(plan: RowWise) -> tuple[int, ...]:
     # Merely adding the update to the table is right for infinite entries too.
-    last = plan.update.producers.get(*variables(plan.after[:1]))
+    last = plan.update.producers.get(variables(plan.after)[0])
     is_sum = last is not None and last.op == "add" and plan.before[0] in last.inputs
     updates = [v for v in last.inputs if v is not plan.before[0]] if last and is_sum else None
     reduced = [node.inputs[0] for node in plan.reductions]

@@ -104,9 +104,9 @@ class RowWise:
                 self._claim(operand, node)
         for old, new in zip(self.update.held, self.update.graph.outputs, strict=True):
             if old in self.owned or (isinstance(new, Var) and new in self.owned):
-                node = self.update.producers.get(new) if isinstance(new, Var) else None
+                writer = self.update.producers.get(new) if isinstance(new, Var) else None
                 for var in variables([old, new]):
-                    self._claim(var, node)
+                    self._claim(var, writer)
 
     def _claim(self, var: Var, user: Node | None) -> None:
         """Trace a table-sized value that meets the table back to where it comes from."""

@@ -81,7 +81,7 @@ def evaluate(x: Scalar, shared: Values) -> Any:
 def _apply(function: Callable[..., Any], *operands: Any) -> Scalar:
     if all(map(is_known, operands)):
         with np.errstate(all="ignore"):
-            return function(*(np.asarray(x + 0.0)[()] for x in operands)).item()  # type: ignore[no-any-return]
+            return function(*(np.asarray(x + 0.0)[()] for x in operands)).item()
     return Expression(function, operands)
 
 

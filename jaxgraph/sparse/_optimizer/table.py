@@ -146,7 +146,7 @@ def run_update(update: TracedUpdate, shared: Values, steps: Mapping[int, TableSt
 
 def _reduce(node: Node, rows: Array, counts: Array) -> Array:
     """Apply a reduction to the rows that count."""
-    return replay(node.eqn, [jnp.where(per_row(counts, rows), rows, _identity(node.op, rows))])[0]  # type: ignore[no-any-return]
+    return replay(node.eqn, [jnp.where(per_row(counts, rows), rows, _identity(node.op, rows))])[0]
 
 
 def _identity(op: str, like: Array) -> Array:

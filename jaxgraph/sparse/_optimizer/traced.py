@@ -33,6 +33,7 @@ class TracedUpdate:
         loss: jax.ShapeDtypeStruct,
         tables: Collection[int],
     ) -> None:
+        structure: Any
         leaves, structure = jax.tree.flatten(opt_state)
 
         def step(grads: list[Any], params: list[Any], leaves: list[Any], value: Any) -> list[Any]:
@@ -52,7 +53,7 @@ class TracedUpdate:
         self.graph, self.nodes = graph, live_nodes(graph)
         self.grads = graph.inputs[: len(trained)]
         self.held = graph.inputs[len(trained) : -1]
-        self.keeps_structure = self.new_structure == structure
+        self.keeps_structure = structure == self.new_structure
         self.producers = {output: node for node in self.nodes for output in node.outputs}
 
     def is_parameter(self, var: Var) -> bool:
