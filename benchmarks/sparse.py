@@ -24,7 +24,7 @@ OPTIMIZERS = {
     "adam": optax.adam(1e-3),
 }
 # A sparse step is timed in runs of this many, as in a training loop.
-RUN = 10
+RUN = 40
 
 
 def loss_fn(table, ids, targets):

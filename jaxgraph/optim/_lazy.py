@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxgraph._errors import GraphError
@@ -100,7 +101,7 @@ def _owners(tx: Any, structure: Any, grads: Sequence[Any], state: Sequence[Any])
     for count, i in by_count.items():
         marked[i] = jax.ShapeDtypeStruct((count, *grads[i].shape[1:]), grads[i].dtype)
     found = jax.tree.leaves(jax.eval_shape(tx.init, structure.unflatten(marked)))
-    shapes = [jax.numpy.shape(leaf) for leaf in state]
+    shapes = [jnp.shape(leaf) for leaf in state]
     owners = {
         i: by_count[leaf.shape[0]]
         for i, (leaf, shape) in enumerate(zip(found, shapes, strict=False))

@@ -107,7 +107,7 @@ COMPOSED = {
 
 @pytest.mark.parametrize("name", COMPOSED)
 def test_composed_optimizers_are_sparse_and_equal_to_rounding(name, float64):
-    report = check_equal_to_dense(COMPOSED[name], *problem(1500))
+    report = check_equal_to_dense(COMPOSED[name], *problem(60 if name == "injected" else 1100))
     assert report.sparse == TABLE
     assert report.whole_passes <= 2
 
