@@ -50,7 +50,7 @@ class Loop:
     def __init__(self, step, state, batches, run=RUN):
         ids, targets = batches
         self.step, self.state, self.run = step, state, run
-        self.ids, self.targets = itertools.cycle(map(jnp.asarray, ids)), jnp.asarray(targets)
+        self.ids, self.targets = itertools.cycle(jax.device_put(list(ids))), jnp.asarray(targets)
 
     def __call__(self):
         for _ in range(self.run):

@@ -1,13 +1,19 @@
-"""Making XLA finish reading an array before it is updated in place."""
+"""Reading rows of a large array quickly, and before it is updated in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from .tracing import default_platform
+
 Result = TypeVar("Result")
+_CACHED_BYTES = 2**22
+# After this many lines of a row, the processor fetches ahead by itself.
+_LINE_BYTES, _LINES = 64, 8
 
 
 def fenced(read: Callable[[], Result], count: Array) -> Result:
@@ -24,3 +30,21 @@ def fenced(read: Callable[[], Result], count: Array) -> Result:
         return jax.tree.map(jnp.zeros_like, types)
 
     return lax.cond(count >= 0, traced, never)
+
+
+def prefetch(tables: Sequence[Array], ids: Array) -> Array:
+    """Load the rows `ids` into the CPU's cache. Add the result, 0 or 1, to a fence's count.
+
+    XLA's gather waits for each row's cache misses in turn. Reading one number from each cache
+    line lets the misses overlap, which makes the two reads together about twice as fast as one.
+    """
+    is_odd = jnp.zeros(len(ids), bool)
+    for table in tables:
+        is_cached = table.size * table.dtype.itemsize < _CACHED_BYTES
+        if is_cached or table.ndim < 2 or default_platform() != "cpu":
+            continue
+        places = range(0, table.size // len(table), _LINE_BYTES // table.dtype.itemsize)
+        for place in places[:_LINES]:
+            index = (ids, *map(int, np.unravel_index(place, table.shape[1:])))
+            is_odd ^= table.at[index].get(mode="clip") == 0
+    return is_odd.any().astype(jnp.int32)

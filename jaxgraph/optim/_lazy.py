@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, put_rows, take_rows
 
@@ -63,9 +64,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             return each(summed, own), each(leaves, owners), tables and each(tables, own)
 
         check_row_wise(on_rows, arguments(_other_row_count), arguments(_every_row))
-        touched = arguments(_touched_rows)
-        # The barrier ends every read of the old rows before the first write, so none is copied.
-        steps, new_state = jax.lax.optimization_barrier(on_rows(*touched))
+        steps, new_state = on_rows(*arguments(_touched_rows))
         new_leaves, state_structure = jax.tree.flatten(new_state)
         for i, owner in owners.items():
             new_leaves[i] = put_rows(leaves[i], sparse[owner].indices, new_leaves[i])
@@ -77,7 +76,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
 
 def _touched_rows(array: Any, grad: RowSparse) -> Any:
-    return grad.values if array is grad else take_rows(array, grad.indices)
+    return grad.values if array is grad else _read(array, grad.indices)
+
+
+@jax.jit
+def _read(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return fenced(lambda: take_rows(table, ids), ids.min(initial=0) + prefetch([table], ids))
 
 
 def _every_row(array: Any, _: RowSparse) -> Any:

@@ -1,17 +1,18 @@
 """The user's line, for errors that arise while JAX is tracing."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
+Result = TypeVar("Result")
 
-@contextlib.contextmanager
-def errors_name_the_caller() -> Iterator[None]:
+
+def naming_the_caller(tracing: Callable[..., Result], *args: Any) -> Result:
     """Inside a trace JAX hides the frames above it, so the line is filled in on the way out."""
     try:
-        yield
+        return tracing(*args)
     except GraphError as error:
         error.args = (error.args[0].replace(short(""), short(current_line()), 1),)
         raise

@@ -90,11 +90,11 @@ def as_dense(array: Any) -> jax.Array:
     return array.todense() if isinstance(array, RowSparse) else jnp.asarray(array)
 
 
-def abstract(array: Any) -> Any:
-    """A stand-in with the type of `array`, for tracing."""
-    if is_row_sparse(array):
-        return jax.ShapeDtypeStruct(array.shape, array.dtype)
-    return jax.eval_shape(lambda x: x, array) if isinstance(array, float) else array
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype that `array` has in JAX."""
+    if isinstance(array, float):
+        return jax.ShapeDtypeStruct((), jnp.result_type(array))
+    return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def _is_floating(leaf: Any) -> bool:

@@ -13,7 +13,7 @@ from jaxgraph._core.signature import Layout, is_array, is_array_or_float
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
-from .._parameters import Skeleton, abstract
+from .._parameters import Skeleton, abstract, is_row_sparse
 from .._walk import Unproved, dtype_of, shape_of
 from .collect import Collector, ReadRows, needed_for_ids
 from .lookup import Reads
@@ -38,7 +38,7 @@ class TracedLoss:
             self._result_layout, arrays = Layout.split(result, is_array)
             return arrays
 
-        stand_ins = list(map(abstract, trained))
+        stand_ins = [abstract(x) if is_row_sparse(x) or not is_array(x) else x for x in trained]
         model = skeleton.model(stand_ins, carried)
         self._graph = graph = trace(flat_loss, model)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._row_sparse import per_row
 
 from .history import History, Maps, new_history
@@ -64,7 +64,7 @@ def read_rows(
         stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
         return _caught_up(layout, ledger.history, stamps, rows), ids
 
-    return fenced(read, ledger.passes)
+    return fenced(read, ledger.passes + prefetch(leaves, ids))
 
 
 def read_chunk(
@@ -124,13 +124,15 @@ def _caught_up(
         return rows
     entry = Maps(*(x.at[stamps].get(mode="clip") for x in history.entries))
     block = Maps(*(x.at[stamps // layout.block].get(mode="clip") for x in history.blocks))
-    anchors = history.anchors.at[stamps].get(mode="clip")
     drifts: dict[int, list[Array]] = {}
     for number, grid in enumerate(layout.grids):
+        anchor, offsets = (
+            history.anchors[number].at[stamps].get(mode="clip"),
+            history.offsets[number],
+        )
         for target in grid.targets:
             weights = entry.high[:, layout.columns[target, -1 - number]]
-            offsets = history.offsets[number]
-            total = _sum_over_grid(grid, weights, rows[grid.leaf], anchors[:, number], offsets)
+            total = _sum_over_grid(grid, weights, rows[grid.leaf], anchor, offsets)
             drift = _fit(rows[grid.source], rows[target]) * _fit(total, rows[target])
             drifts.setdefault(target, []).append(drift)
     new = _mapped(layout, block, _mapped(layout, entry, rows, drifts), {})

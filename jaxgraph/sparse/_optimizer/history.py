@@ -35,7 +35,7 @@ class History(NamedTuple):
     """The steps since every row was last up to date."""
     entries: Maps
     blocks: Maps
-    anchors: Array
+    anchors: tuple[Array, ...]
     """The scale of each curve at each step, around which that step's grid lies."""
     offsets: tuple[Array, ...]
 
@@ -56,7 +56,7 @@ def new_history(layout: Layout) -> History:
         jnp.zeros((), jnp.int32),
         Maps(zeros(*entries), zeros(*entries)),
         Maps(zeros(*blocks), zeros(*blocks)),
-        zeros(layout.steps, len(layout.grids)),
+        tuple(zeros(layout.steps) for _ in layout.grids),
         tuple(zeros(len(grid.exponents)) for grid in layout.grids),
     )
 
@@ -74,13 +74,13 @@ def advance(
     start = first_block * layout.block
     steps = start + jnp.arange(size, dtype=jnp.int32)
     is_old = (steps < clock)[:, None]
-    high, low, anchors = fenced(
-        lambda: [_cut(x, start, size) for x in (*history.entries, history.anchors)], clock
+    high, low, *anchors = fenced(
+        lambda: [_cut(x, start, size) for x in (*history.entries, *history.anchors)], clock
     )
     entries = _or_identity(layout, is_old, Maps(high, low))
     changes = {pair: now(change) for pair, change in dynamics.changes.items()}
-    scales = jnp.array([now(drift.curve.scale) for drift in dynamics.drifts], layout.dtype)
-    anchors = jnp.where(is_old, anchors, scales)
+    scales = [now(drift.curve.scale) for drift in dynamics.drifts]
+    anchors = [jnp.where(steps < clock, *pair) for pair in zip(anchors, scales, strict=True)]
     # The next step leaves the first block behind.
     is_last_turn = clock + 1 == start + size
     is_leaving = is_last_turn & (steps < start + layout.block)
@@ -95,7 +95,7 @@ def advance(
         matters = (steps <= clock) & (
             _log_size(grid, left, scale_left) > math.log(jnp.finfo(layout.dtype).eps)
         )
-        place = jnp.log(scales[number] / anchors[:, number]) + grid.power * jnp.log(scale_left)
+        place = jnp.log(scales[number] / anchors[number]) + grid.power * jnp.log(scale_left)
         fits = (place >= grid.low) & (place <= grid.high) & ~is_leaving
         rates = (1 + changes.get((leaf, leaf), jnp.zeros(())) for leaf in (grid.source, grid.leaf))
         offsets = jnp.array([now(offset) for offset in drift.curve.offsets])
@@ -109,7 +109,9 @@ def advance(
     is_behind = (jnp.arange(layout.blocks) < first_block)[:, None]
     blocks = _or_identity(layout, is_behind, _advanced(layout, history.blocks, changes, {}))
     holds &= jnp.isfinite(entries.high).all() & jnp.isfinite(blocks.high).all()
-    return Window(start, History(clock + 1, entries, blocks, anchors, tuple(all_offsets))), holds
+    return Window(
+        start, History(clock + 1, entries, blocks, tuple(anchors), tuple(all_offsets))
+    ), holds
 
 
 def commit(history: History, window: Window, is_kept: Array) -> History:
@@ -123,7 +125,7 @@ def commit(history: History, window: Window, is_kept: Array) -> History:
     return part._replace(
         clock=jnp.where(is_kept, part.clock, 0),
         entries=Maps(*map(write, history.entries, part.entries)),
-        anchors=write(history.anchors, part.anchors),
+        anchors=tuple(map(write, history.anchors, part.anchors)),
     )
 
 
@@ -134,7 +136,7 @@ def _cut(array: Array, start: Array, size: int) -> Array:
 def _or_identity(layout: Layout, is_kept: Array, maps: Maps) -> Maps:
     identity = np.zeros(maps.high.shape[1], layout.dtype)
     identity[: len(layout.links)] = [target == source for target, source in layout.links]
-    return Maps(jnp.where(is_kept, maps.high, identity), jnp.where(is_kept, maps.low, 0))
+    return Maps(jnp.where(is_kept, maps.high, identity[None]), jnp.where(is_kept, maps.low, 0))
 
 
 def _advanced(
@@ -172,7 +174,7 @@ def _log_size(grid: Grid, left: Array, scale_left: Array) -> Array:
 
 def _interpolation(grid: Grid, place: Array) -> Array:
     """The weight of each point of the grid in the curve's value at each `place`."""
-    gaps = place[:, None] - grid.points.astype(place.dtype)
-    weights = grid.barycentric_weights.astype(place.dtype) / jnp.where(gaps == 0, 1e-20, gaps)
+    gaps = place[:, None] - grid.points.astype(place.dtype)[None]
+    weights = grid.barycentric_weights.astype(place.dtype)[None] / jnp.where(gaps == 0, 1e-20, gaps)
     # Taking half the slope out keeps rounding small at both the flat end and the steep end.
     return weights / weights.sum(1, keepdims=True) * jnp.exp(gaps * (grid.slope / 2))
