@@ -79,6 +79,18 @@ def test_a_tied_table_is_dense_beside_a_sparse_one(float64):
     assert "test_trainer.py" in report.notes[0].source
 
 
+def test_a_table_too_large_for_the_cache_with_rows_of_higher_rank():
+    def loss(table, ids):
+        return jnp.sum((table[ids] - 1) ** 2)
+
+    ids = jnp.array([[0, 29_999], [5, 5], [-1, 30_000]])
+    with jax.numpy_rank_promotion("raise"):
+        report = check_equal_to_dense(
+            optax.adam(0.1), jnp.zeros((30_000, 3, 12)), (ids,), loss, 1e-4
+        )
+    assert (report.sparse, report.whole_passes) == (("params",), 0)
+
+
 def test_resuming_either_way(float64):
     tx, (params, batches) = optax.adamw(0.01, b1=0.5, weight_decay=0.1), problem(30)
     first, second, third = (
