@@ -79,7 +79,13 @@ def _abstract_eval(*avals: Any, implementation: ClosedJaxpr, original: _Original
 
 def _lower(ctx: Any, *args: Any, implementation: ClosedJaxpr, original: _Original) -> Any:
     chosen = original.choose(implementation, ctx.platforms or ctx.module_context.platforms)
-    return mlir.lower_fun(partial(evaluate, chosen), multiple_results=True)(ctx, *args)
+
+    def run(*inputs: Any) -> Any:
+        # If a callback's results are exactly a loop's state, XLA takes that state for a
+        # constant and runs the callback once. The barrier stands between the two.
+        return jax.lax.optimization_barrier(evaluate(chosen, *inputs))
+
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
 
 
 def _jvp(primals: Any, tangents: Any, *, implementation: ClosedJaxpr, original: _Original) -> Any:

@@ -64,7 +64,6 @@ class Engine:
         ]
 
     def _call_engine(self, operands: list[jax.Array]) -> Any:
-        # A plain function: JAX keeps and compares callbacks.
         def callback(context: object, results: Sequence[Any], *buffers: Any) -> None:
             self._run([np.asarray(x) for x in buffers], [np.asarray(x) for x in results])
 
@@ -75,12 +74,17 @@ class Engine:
             request = self._idle_requests.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
-        for position, array in enumerate(inputs):
-            request.set_input_tensor(position, ov.Tensor(array, shared_memory=True))
+        # Once simplified, a result may be an input or another result. They then share the buffer
+        # that was set last, so inputs go last, and a result that landed elsewhere is copied.
         for position, array in enumerate(results):
             request.set_output_tensor(position, ov.Tensor(array, shared_memory=True))
-        request.infer(share_outputs=True)
-        trusted = not self._is_guarded or np.isfinite(request.output_tensors[-1].data).all()
+        for position, array in enumerate(inputs):
+            request.set_input_tensor(position, ov.Tensor(array, shared_memory=True))
+        written = request.infer(share_outputs=True).to_tuple()
+        for array, actual in zip(results, written, strict=False):
+            if not np.may_share_memory(array, actual):
+                array[...] = actual
+        trusted = not self._is_guarded or np.isfinite(written[-1]).all()
         self._idle_requests.append(request)
         if not trusted:
             xla.apart(lambda: self._run_on_xla(inputs, results))

@@ -39,7 +39,11 @@ class Fusions:
         for node in reversed(self._graph.nodes):
             if not needed.isdisjoint(node.outputs):
                 fusable = node.outputs[0] not in self._constant
-                step = (self._softmax(node) or self._gelu(node)) if fusable else None
+                step = (
+                    (self._softmax(node) or self._gelu(node) or self._no_bound(node))
+                    if fusable
+                    else None
+                )
                 steps.append(step or Step(node, RULES[node.op], node.inputs, node.params))
                 needed.update(_variables(steps[-1].inputs))
         return steps[::-1]
@@ -70,6 +74,14 @@ class Fusions:
                 slope, inner = self._product(error_function.inputs[0])
                 if inner == [x] and math.isclose(slope, sign * math.sqrt(0.5), rel_tol=2e-7):
                     return Step(node, fused.GELU, (x,), {})
+        return None
+
+    def _no_bound(self, node: Node) -> Step | None:
+        """max(x, -inf) and min(x, inf), whose constant would send every call to XLA."""
+        if node.op in ("max", "min"):
+            x = self._beside(node, -np.inf if node.op == "max" else np.inf)
+            if x is not None and _shape(x) == _shape(node.outputs[0]):
+                return Step(node, RULES["copy"], (x,), {})
         return None
 
     def _made_by(self, value: Value, *ops: str) -> Node | None:

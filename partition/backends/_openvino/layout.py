@@ -8,15 +8,16 @@ taking in the bias, norm and activation that follow it.
 import math
 
 from .library import Tensor
-from .rules import IDENTITIES, Rule, Site
+from .rules import RULES, Rule, Site
 from .rules.tensors import as_transpose, shape_of, transpose, untranspose
 
+# These take operands that are not broadcast yet, but do not combine them point by point.
+_NOT_POINTWISE = (RULES["copy"], RULES["broadcast_in_dim"])
 
-def build_under_transposes(
-    name: str, rule: Rule, site: Site, operands: list[Tensor]
-) -> Tensor | list[Tensor]:
+
+def build_under_transposes(rule: Rule, site: Site, operands: list[Tensor]) -> Tensor | list[Tensor]:
     """Apply the rule. If its large operands share a transpose, apply it before that."""
-    movable = rule.reorder or (rule.elementwise and name not in {*IDENTITIES, "broadcast_in_dim"})
+    movable = rule.reorder or (rule.elementwise and rule not in _NOT_POINTWISE)
     order = _shared_order(site, operands) if movable else None
     if order is None:
         return rule.build(site, *operands)

@@ -115,7 +115,7 @@ class Translation:
         tensors = [operand.as_tensor() for operand in operands]
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
-        built = build_under_transposes(step.node.op, rule, site, tensors)
+        built = build_under_transposes(rule, site, tensors)
         finite = out.dtype.kind in "iub" or (site.finite and not rule.singular)
         # A rule that changes nothing keeps the value, and with it what is known about the value.
         unchanged = {id(operand.tensor): operand for operand in operands}

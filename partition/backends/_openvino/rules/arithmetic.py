@@ -42,7 +42,16 @@ def _max(site: Site, x: Tensor, y: Tensor) -> Tensor:
         is_zero = bound is not None and bound.size == 1 and bound == 0
         if is_zero and site.dtype.kind == "f" and len(shape_of(operand)) == len(site.shape):
             return op.relu(operand)  # which a convolution before it takes in
-    return op.maximum(x, y)
+    return _larger(x, y)
+
+
+def _larger(x: Tensor, y: Tensor) -> Tensor:
+    # The engine would fuse a maximum and a minimum of integers into a clamp in float32.
+    return op.maximum(x, y) if dtype_of(x).kind == "f" else op.select(op.less(x, y), y, x)
+
+
+def _smaller(x: Tensor, y: Tensor) -> Tensor:
+    return op.minimum(x, y) if dtype_of(x).kind == "f" else op.select(op.less(x, y), x, y)
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -52,7 +61,7 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def clamp(low: Tensor, x: Tensor, high: Tensor) -> Tensor:
-    return op.minimum(op.maximum(x, low), high)
+    return _smaller(_larger(x, low), high)
 
 
 def _integer_pow(site: Site, x: Tensor) -> Tensor:
@@ -137,7 +146,7 @@ RULES = {
     "div": Rule(_div, "fi", elementwise=True, exact=True, watch_small=True),
     "rem": Rule(_rem, "i", elementwise=True),
     "max": Rule(_max, "fi", elementwise=True),
-    "min": direct(op.minimum, "fi"),
+    "min": direct(_smaller, "fi"),
     "clamp": direct(clamp, "fi"),
     "sign": direct(_sign, "fi"),
     "floor": direct(op.floor),

@@ -53,7 +53,9 @@ def _min(x: Tensor, windows: _Windows) -> Tensor:
 def _sum(x: Tensor, windows: _Windows) -> Tensor:
     x = pad(x, [(0, 0), (0, 0), *windows.padding], scalar_like(x, 0))
     none = [0] * len(windows.sizes)
-    mean = op.avg_pool(x, windows.strides, none, none, windows.sizes, False, windows.dilations)
+    mean = op.avg_pool(
+        x, windows.strides, none, none, windows.sizes, False, dilations=windows.dilations
+    )
     return op.multiply(mean, scalar_like(x, math.prod(windows.sizes)))
 
 
