@@ -92,7 +92,9 @@ def _find_cycle(
         visited[step] = len(visited)
         step = leader[edge_into[step][0]]
     loop = list(visited)[visited[step] :]
-    return list(dict.fromkeys(end for step in reversed(loop) for end in edge_into[step]))
+    edges = [edge_into[step] for step in reversed(loop)]
+    start = edges.index(min(edges))
+    return list(dict.fromkeys(end for edge in edges[start:] + edges[:start] for end in edge))
 
 
 def describe_path(path: Sequence[Node]) -> str:

@@ -64,8 +64,8 @@ def _obstacle(node: Node) -> str | None:
         if obstacle := _type_obstacle(value.aval):
             return obstacle
     if node.op in _WRAPPERS:
-        inner = next((n for n in _body(node).nodes if _obstacle(n)), None)
-        return inner and f"it holds {inner.op}, and {_obstacle(inner)}"
+        found = ((inner.op, _obstacle(inner)) for inner in _body(node).nodes)
+        return next((f"it holds {op}, and {obstacle}" for op, obstacle in found if obstacle), None)
     rule = RULES[node.op]
     avals: list[Any] = [value.aval for value in node.inputs or node.outputs]
     dtype = avals[-1 if node.op == "select_n" else 0].dtype

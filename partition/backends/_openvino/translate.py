@@ -145,12 +145,8 @@ def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
 def _fold(node: Node, arrays: Sequence[NDArray[Any]]) -> Sequence[Any]:
     """The results of a node whose operands are all constants. Repeats stay unwritten."""
     if node.op == "broadcast_in_dim":
-        axes = node.params["broadcast_dimensions"]
-        return [
-            np.expand_dims(
-                arrays[0], [a for a in range(len(node.params["shape"])) if a not in axes]
-            )
-        ]
+        sizes = dict(zip(node.params["broadcast_dimensions"], arrays[0].shape, strict=True))
+        return [arrays[0].reshape([sizes.get(a, 1) for a in range(len(node.params["shape"]))])]
     shapes = _shapes(node.inputs)
     if RULES[node.op].elementwise and node.op not in IDENTITIES:
         return xla.apply(node, np.broadcast_arrays(*arrays))

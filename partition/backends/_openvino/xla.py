@@ -32,7 +32,8 @@ def apart(work: Callable[[], T]) -> T:
 
 @functools.cache
 def _own_device() -> Any:
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def apply(node: Node, operands: Sequence[Any]) -> Sequence[Any]:

@@ -130,8 +130,8 @@ def _logic(on_bools: Callable[..., Tensor], on_integers: Callable[..., Tensor]) 
 
 
 def _mixed_obstacle(node: Node) -> str | None:
-    dtypes = {aval.dtype for v in (*node.inputs, *node.outputs) for aval in [v.aval]}  # type: ignore[attr-defined]
-    return "its operands and result differ in dtype" if len(dtypes) > 1 else None
+    types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
+    return "its operands and result differ in dtype" if len({t.dtype for t in types}) > 1 else None
 
 
 RULES = {

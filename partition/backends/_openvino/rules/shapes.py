@@ -1,6 +1,7 @@
 """Rules that only move values."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -55,40 +56,32 @@ def _pad(site: Site, x: Tensor, value: Tensor) -> Tensor:
     return pad(x, [(before, after) for before, after, _ in config], value) if config else x
 
 
-def _tile(site: Site, x: Tensor) -> Tensor:
-    return op.tile(x, constant(site.params["reps"]))
+def _move(build: Callable[..., Tensor], **traits: Any) -> Rule:
+    return Rule(build, kinds=None, exact=True, **traits)
 
-
-_MOVES: dict[str, Callable[..., Tensor]] = {
-    "reshape": _reshape,
-    "rev": lambda site, x: reverse(x, site.params["dimensions"]),
-    "slice": _slice,
-    "split": _split,
-    "squeeze": lambda site, x: reshape(x, site.shape),
-    "stack": _stack,
-    "tile": _tile,
-    "transpose": lambda site, x: transpose(x, site.params["permutation"]),
-    "unstack": _unstack,
-}
 
 RULES = {
-    **{name: Rule(build, None, exact=True) for name, build in _MOVES.items()},
-    **dict.fromkeys(IDENTITIES, Rule(lambda site, *xs: list(xs), None, True, exact=True)),
-    "broadcast_in_dim": Rule(_broadcast_in_dim, None, elementwise=True, exact=True),
-    "concatenate": Rule(
+    **dict.fromkeys(IDENTITIES, _move(lambda site, *xs: list(xs), elementwise=True)),
+    "broadcast_in_dim": _move(_broadcast_in_dim, elementwise=True),
+    "concatenate": _move(
         lambda site, *xs: op.concat(list(xs), site.params["dimension"]),
-        None,
-        exact=True,
         reorder=lambda params, order: {"dimension": order[params["dimension"]]},
     ),
-    "pad": Rule(
+    # With no operands it is always folded into a constant, and never built.
+    "iota": _move(NotImplemented),
+    "pad": _move(
         _pad,
-        None,
-        exact=True,
         reorder=lambda params, order: {
             "padding_config": [params["padding_config"][axis] for axis in np.argsort(order)]
         },
     ),
-    # With no operands it is always folded into a constant, and never built.
-    "iota": Rule(NotImplemented, None),
+    "reshape": _move(_reshape),
+    "rev": _move(lambda site, x: reverse(x, site.params["dimensions"])),
+    "slice": _move(_slice),
+    "split": _move(_split),
+    "squeeze": _move(lambda site, x: reshape(x, site.shape)),
+    "stack": _move(_stack),
+    "tile": _move(lambda site, x: op.tile(x, constant(site.params["reps"]))),
+    "transpose": _move(lambda site, x: transpose(x, site.params["permutation"])),
+    "unstack": _move(_unstack),
 }

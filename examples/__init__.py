@@ -1,0 +1,1 @@
+"""Run one with `python -m examples.NAME` from the root of the checkout."""

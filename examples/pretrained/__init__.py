@@ -1,0 +1,1 @@
+"""Models in plain JAX, with weights from huggingface.co. They know nothing of jaxgraph."""

@@ -1,0 +1,164 @@
+"""The command line: optimize a function, check it against plain JAX, and time both."""
+
+import argparse
+import ast
+import contextlib
+import inspect
+import runpy
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from . import GraphError, MismatchError, optimize_for, partition, verify
+from ._core.signature import Layout, is_array
+from ._demo import small_resnet
+from ._errors import did_you_mean
+from ._timing import median_seconds
+
+_BF16_RTOL = 2e-2
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 0 if the results agree, 1 if they do not, and 2 for bad input."""
+    arguments = _parser().parse_args(argv)
+    try:
+        _run(arguments)
+    except MismatchError as error:
+        print(f"MISMATCH: {error}", file=sys.stderr)
+        return 1
+    except (GraphError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m jaxgraph", description=__doc__)
+    parser.add_argument(
+        "target",
+        nargs="?",
+        metavar="FILE.py:NAME",
+        help="a function that returns (fn, args); by default, a small built-in network",
+    )
+    parser.add_argument(
+        "--backend",
+        default="openvino",
+        metavar="NAME",
+        help="a backend's name, or FILE.py:NAME for your own (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=_option,
+        metavar="KEY=VALUE",
+        help="an option for the backend, such as precision=bf16; may be repeated",
+    )
+    parser.add_argument(
+        "--rtol",
+        type=float,
+        help="the relative error to allow (default: 1e-4 in float32, 2e-2 with precision=bf16)",
+    )
+    return parser
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE")
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    options = dict(arguments.option)
+    backend = _load(arguments.backend) if ":" in arguments.backend else arguments.backend
+    partition.split(backend, **options)  # refuses a bad name or option before any long work
+    with _progress("Loading the function"):
+        fn, args = _build(arguments.target) if arguments.target else small_resnet()
+
+    layout, arrays = Layout.split(args, is_array)
+    arrays = jax.device_put(arrays)
+
+    def of_arrays(*arrays: Any) -> Any:
+        return fn(*layout.fill(arrays))
+
+    optimized = optimize_for(of_arrays, backend, **options)
+    with _progress("Partitioning"):
+        graph = optimized.graph(*arrays)
+    print(graph.report(), end="\n\n", flush=True)
+
+    plain, fast = jax.jit(of_arrays), jax.jit(optimized)
+    rtol = arguments.rtol
+    if rtol is None and options.get("precision") == "bf16":
+        rtol = _BF16_RTOL
+    with _progress("Compiling and checking"):
+        error = verify(plain, fast, *arrays, rtol=rtol)
+    print(f"The result matches plain JAX, with a relative error of {error:.1e}.", flush=True)
+
+    with _progress("Timing"):
+        contenders = {"plain": partial(plain, *arrays), "fast": partial(fast, *arrays)}
+        once = sum(median_seconds(contenders, rounds=1, warmup=0).values())
+        seconds = median_seconds(contenders, rounds=min(max(int(2 / once), 5), 200))
+    speedup = seconds["plain"] / seconds["fast"]
+    print(f"jax.jit   {seconds['plain'] * 1e3:9.3f} ms")
+    print(f"jaxgraph  {seconds['fast'] * 1e3:9.3f} ms  ({speedup:.2f}x the speed)")
+
+
+def _build(target: str) -> tuple[Callable[..., Any], Any]:
+    build = _load(target)
+    cure = "It must be a function with no arguments that returns (fn, args), with args a tuple."
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise GraphError(f"{target} cannot be called: {error}. {cure}") from None
+    match built := build():
+        case (fn, tuple() | list() as args) if callable(fn):
+            return fn, args
+    kinds = [type(x).__name__ for x in (built if isinstance(built, tuple) else [built])]
+    raise GraphError(f"{target} returned ({', '.join(kinds)}). {cure}")
+
+
+def _load(target: str) -> Any:
+    file, _, name = target.rpartition(":")
+    if not file or not name.isidentifier():
+        raise GraphError(f"{target!r} names no function. Write it as FILE.py:NAME.")
+    if not Path(file).is_file():
+        raise GraphError(f"There is no file {file}. Give its path from the current folder.")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # as when Python runs the file
+    defined = runpy.run_path(file)
+    if name not in defined:
+        raise GraphError(f"{file} defines no {name!r}.{did_you_mean(name, defined)}")
+    return defined[name]
+
+
+@contextlib.contextmanager
+def _progress(task: str) -> Iterator[None]:
+    """Name the task on stderr, and add a dot for each second that it takes."""
+    show = partial(print, end="", file=sys.stderr, flush=True)
+    finished = threading.Event()
+
+    def tick() -> None:
+        while not finished.wait(1):
+            show(".")
+
+    show(f"{task} ...")
+    start = time.perf_counter()
+    threading.Thread(target=tick, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        show(f" {time.perf_counter() - start:.1f} s\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
