@@ -1,5 +1,6 @@
 """Fair timing of rival functions."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,10 +11,15 @@ import jax
 def median_seconds(
     contenders: Mapping[str, Callable[[], object]], *, rounds: int = 15, warmup: int = 2
 ) -> dict[str, float]:
-    """Time each contender, taking turns so that drift in the machine hits all alike."""
+    """Time each contender, taking turns so that drift in the machine hits all alike.
+
+    The turns are shuffled, since a run is slower after one that empties the caches.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    turns, order = list(contenders.items()), random.Random(0)
     for _ in range(warmup + rounds):
-        for name, run in contenders.items():
+        order.shuffle(turns)
+        for name, run in turns:
             start = time.perf_counter()
             jax.block_until_ready(run())
             samples[name].append(time.perf_counter() - start)

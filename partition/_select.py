@@ -29,8 +29,9 @@ class OpSelector:
 
 def _hint(name: str, present: set[str]) -> str:
     in_jax = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
-    near = did_you_mean(name, present) or ("" if name in in_jax else did_you_mean(name, in_jax))
-    return near or f" This graph has {', '.join(sorted(present)) or 'no nodes'}."
+    elsewhere = "" if name in in_jax else did_you_mean(name, in_jax)
+    here = f" This graph has {', '.join(sorted(present)) or 'no nodes'}."
+    return did_you_mean(name, present) or elsewhere + here
 
 
 @dataclass(frozen=True)

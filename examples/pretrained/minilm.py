@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from huggingface_hub import hf_hub_download
 from jax import lax
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 REPO = "sentence-transformers/all-MiniLM-L6-v2"
 HEADS = 12
@@ -83,8 +83,8 @@ def load_params() -> Any:
 
 def tokenize(sentences: Sequence[str], length: int = 128) -> tuple[jax.Array, jax.Array]:
     """Token ids and a mask of the real ones, cut or padded to `length`."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
-    encoded = tokenizer.encode_batch(list(sentences))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json")).compile()
+    encoded = tokenizer.encode_batch(
+        list(sentences), padding=Padding(length=length), truncation=Truncation(length)
+    )
     return jnp.array([e.ids for e in encoded]), jnp.array([e.attention_mask for e in encoded])

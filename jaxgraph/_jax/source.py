@@ -11,7 +11,11 @@ from jax.extend import source_info_util
 from jax.extend.source_info_util import SourceInfo
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_MACHINERY = (os.path.dirname(jax.__file__) + os.sep, _PACKAGE + os.sep)
+# Frames that are never worth showing.
+_MACHINERY = (
+    os.path.dirname(jax.__file__) + os.sep,
+    *(os.path.join(_PACKAGE, name) for name in ("_core", "_jax", "_offload", "_transform")),
+)
 
 
 def nested(outer: SourceInfo, inner: SourceInfo) -> SourceInfo:
@@ -52,4 +56,6 @@ def short(line: str) -> str:
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    # In a checkout, these two are links to folders beside the package.
+    folders += [_PACKAGE, *(os.path.realpath(f"{_PACKAGE}/{n}") for n in ("ops", "partition"))]
     return ("<frozen ", *(folder + os.sep for folder in folders))

@@ -191,10 +191,11 @@ def test_a_transfer_stays_outside_regions():
 
 
 def test_a_misspelt_op_gets_a_note():
-    notes = split(Backend("b", by_op("tahn", "dot_generl", "relu")))(jg.trace(chain, X)).notes
+    notes = split(Backend("b", by_op("tahn", "dot_generl", "abs")))(jg.trace(chain, X)).notes
+    present = "This graph has cos, exp, sort, tanh."
     assert [str(note) for note in notes[:3]] == [
-        "by_op('dot_generl') matches no node. Did you mean 'dot_general'?",
-        "by_op('relu') matches no node. This graph has cos, exp, sort, tanh.",
+        f"by_op('abs') matches no node. {present}",
+        f"by_op('dot_generl') matches no node. Did you mean 'dot_general'? {present}",
         "by_op('tahn') matches no node. Did you mean 'tanh'?",
     ]
 
