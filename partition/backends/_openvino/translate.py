@@ -115,7 +115,7 @@ class Translation:
         tensors = [operand.as_tensor() for operand in operands]
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
-        built = build_under_transposes(step.node.op, rule, site, tensors)
+        built = build_under_transposes(rule, site, tensors)
         finite = out.dtype.kind in "iub" or (site.finite and not rule.singular)
         # A rule that changes nothing keeps the value, and with it what is known about the value.
         unchanged = {id(operand.tensor): operand for operand in operands}
@@ -145,12 +145,8 @@ def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
 def _fold(node: Node, arrays: Sequence[NDArray[Any]]) -> Sequence[Any]:
     """The results of a node whose operands are all constants. Repeats stay unwritten."""
     if node.op == "broadcast_in_dim":
-        axes = node.params["broadcast_dimensions"]
-        return [
-            np.expand_dims(
-                arrays[0], [a for a in range(len(node.params["shape"])) if a not in axes]
-            )
-        ]
+        sizes = dict(zip(node.params["broadcast_dimensions"], arrays[0].shape, strict=True))
+        return [arrays[0].reshape([sizes.get(a, 1) for a in range(len(node.params["shape"]))])]
     shapes = _shapes(node.inputs)
     if RULES[node.op].elementwise and node.op not in IDENTITIES:
         return xla.apply(node, np.broadcast_arrays(*arrays))
