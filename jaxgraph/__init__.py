@@ -1,6 +1,7 @@
 """A functional graph compiler for JAX."""
 
-from . import partition
+from . import optim, partition, passes
+from ._attrs import annotate
 from ._core import Graph, Node, Note, Region, trace
 from ._errors import GraphError, MismatchError
 from ._transform import transform
@@ -14,8 +15,11 @@ __all__ = [
     "Node",
     "Note",
     "Region",
+    "annotate",
+    "optim",
     "optimize_for",
     "partition",
+    "passes",
     "trace",
     "transform",
     "verify",

@@ -1,10 +1,11 @@
 """Ways to choose nodes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from jax.extend.core import Primitive, primitives
 
+from jaxgraph._attrs import plain_key
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.source import current_line, short
@@ -19,8 +20,7 @@ class OpSelector:
 
     def unmatched(self, graph: Graph) -> list[Note]:
         """A note for each name that no node has, since it may be misspelt."""
-        present = {node.op for node in graph.walk()}
-        present |= {node.op for region in graph.regions for node in region.nodes}
+        present = {node.op for node in _every_node(graph)}
         return [
             Note(f"by_op({name!r}) matches no node.{_hint(name, present)}")
             for name in sorted(self.names - present)
@@ -32,6 +32,35 @@ def _hint(name: str, present: set[str]) -> str:
     elsewhere = "" if name in in_jax else did_you_mean(name, in_jax)
     here = f" This graph has {', '.join(sorted(present)) or 'no nodes'}."
     return did_you_mean(name, present) or elsewhere + here
+
+
+@dataclass(frozen=True)
+class AttrSelector:
+    # The value wanted for each key, or `...` for any but False and None.
+    wanted: Mapping[str, object]
+
+    def __call__(self, node: Node) -> bool:
+        attrs = node.attrs
+        return all(key in attrs and _fits(attrs[key], value) for key, value in self.wanted.items())
+
+    def unmatched(self, graph: Graph) -> list[Note]:
+        present = {key for node in _every_node(graph) for key in node.attrs}
+        return [
+            Note(
+                f"by_attr({key!r}) matches no node.{did_you_mean(key, present)} "
+                "jg.annotate must open inside the function that is traced."
+            )
+            for key in self.wanted
+            if key not in present
+        ]
+
+
+def _fits(found: object, wanted: object) -> bool:
+    return found is not False and found is not None if wanted is ... else found == wanted
+
+
+def _every_node(graph: Graph) -> list[Node]:
+    return [*graph.walk(), *(node for region in graph.regions for node in region.nodes)]
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,26 @@ def by_op(*names: str) -> Callable[[Node], bool]:
             "Give the names of primitives as separate strings: by_op('sin', 'add')."
         )
     return OpSelector(frozenset(names))
+
+
+def by_attr(
+    key: str | None = None, value: object = ..., /, **more: object
+) -> Callable[[Node], bool]:
+    """Select the nodes that have all these attributes.
+
+    Write `by_attr("ctx_group", "head")` or `by_attr(ctx_group="head")`. A key alone matches any
+    value but False and None.
+
+    >>> graph = trace(lambda x: -annotate(lr_mult=2)(jnp.sin)(x), 1.0)
+    >>> [n.op for n in graph.nodes if by_attr("lr_mult")(n)]
+    ['sin']
+    """
+    if not (isinstance(key, str) or (key is None and more)):
+        raise GraphError(
+            f"by_attr at {short(current_line())} got {key!r}. Write by_attr(ctx_group='head')."
+        )
+    wanted = more if key is None else {key: value, **more}
+    return AttrSelector({plain_key(name): value for name, value in wanted.items()})
 
 
 def by_groups(propose: Callable[..., Iterable[Iterable[Node]]]) -> GroupSelector:

@@ -15,7 +15,7 @@ from . import backends
 from ._backend import Backend
 from ._options import Step, with_options
 from ._regions import RegionFinder
-from ._select import OpSelector
+from ._select import AttrSelector, OpSelector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,7 +95,8 @@ def _run_steps(steps: Sequence[Step], dedup_subgraph: bool, graph: Graph) -> Gra
 
 def _apply(backend: Backend, dedup_subgraph: bool, graph: Graph) -> Graph:
     found = RegionFinder(backend, dedup_subgraph, graph)
-    notes = backend.select.unmatched(graph) if isinstance(backend.select, OpSelector) else []
+    select = backend.select
+    notes = select.unmatched(graph) if isinstance(select, OpSelector | AttrSelector) else []
     if (annotate := backend.annotate) is not None:
         attrs = {r: annotate(r) if callable(annotate) else annotate for r in found.accepted}
         graph = graph.with_attrs({node: attrs[r] for r in attrs for node in r.nodes})

@@ -15,9 +15,11 @@ from jaxgraph._attrs import AttrValue
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.bodies import close
 from jaxgraph._jax.equations import assemble, evaluate
+from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.tracing import is_staging
 from jaxgraph._jax.types import Value
 
-from . import edit, order
+from . import edit, marks, order
 from .inline import Inliner
 from .limits import check_limits
 from .node import Node, Note
@@ -41,6 +43,8 @@ class Graph:
     _is_high: bool
     # The pytrees of (args, kwargs) and of the result; None for flat lists.
     _layouts: tuple[Layout, Layout] | None = None
+    # Why it cannot run under jit, if it cannot.
+    _not_traceable: str = ""
 
     @classmethod
     def from_jaxpr(cls, jaxpr: ClosedJaxpr | Jaxpr) -> Graph:
@@ -129,6 +133,20 @@ class Graph:
         """A graph with these notes after its own."""
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
+    def multipliers(self, key: str, argnum: int = 0) -> Any:
+        """A pytree like one argument, with each array's `"lr_mult"` or `"wd_mult"`.
+
+        An array gets the mark of the nodes that use it, or 1.0 if none of them is marked.
+
+        >>> def loss(params):
+        ...     with annotate(lr_mult=0.1):
+        ...         hidden = jnp.sin(params["a"])
+        ...     return hidden * params["b"]
+        >>> trace(loss, {"a": 1.0, "b": 2.0}).multipliers("lr_mult")
+        {'a': 0.1, 'b': 1.0}
+        """
+        return marks.multipliers(self, key, argnum)
+
     def report(self) -> Report:
         """Text that lists the regions, the bytes that cross them, and every note."""
         return write_report(self)
@@ -138,6 +156,11 @@ class Graph:
         return f"<Graph: {counts}>"
 
     def _run(self, arrays: list[Any]) -> Any:
+        if self._not_traceable and is_staging():
+            line = short(current_line())
+            raise GraphError(
+                f"The function called at {line} cannot be traced: {self._not_traceable}"
+            )
         outputs = evaluate(self.jaxpr, *arrays)
         return self._layouts[1].fill(outputs) if self._layouts else outputs
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .bodies import bodies_of, close
+from .types import Value
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
@@ -34,3 +35,16 @@ def nested_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         for inner in body.eqns:
             yield inner
             yield from nested_equations(inner)
+
+
+def operand_flows(eqn: JaxprEqn) -> list[tuple[Jaxpr, list[Value]]]:
+    """Each jaxpr that the equation runs, with the operand behind each of its inputs."""
+    operands, params = eqn.invars, eqn.params
+    if eqn.primitive.name == "while":
+        split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return [
+            (params["cond_jaxpr"].jaxpr, operands[:split] + operands[end:]),
+            (params["body_jaxpr"].jaxpr, operands[split:]),
+        ]
+    passed = operands[1:] if eqn.primitive.name == "cond" else operands
+    return [(body, passed) for body in jaxprs_in_params(params) if len(body.invars) == len(passed)]

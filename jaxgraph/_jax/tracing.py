@@ -23,6 +23,11 @@ def trace_context() -> Hashable:
     return jax.tree.structure(_fresh_token.eval_shape())
 
 
+def is_staging() -> bool:
+    """Whether operations are being gathered into one program, as under jit but not plain grad."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
+
+
 def default_platform() -> str:
     device = jax.config.jax_default_device
     return str(getattr(device, "platform", device) or jax.default_backend())

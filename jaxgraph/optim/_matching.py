@@ -1,0 +1,94 @@
+"""From a pytree prefix or from patterns to one multiplier for each parameter."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxgraph._attrs import MULTIPLIER
+from jaxgraph._errors import GraphError, did_you_mean
+from jaxgraph._row_sparse import RowSparse
+
+
+def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
+    """A pytree like `params`, of floats."""
+    structure: Any
+    # What optax masks out still counts as a match for a pattern.
+    found, structure = jax.tree.flatten_with_path(
+        params, is_leaf=lambda x: isinstance(x, optax.MaskedNode | RowSparse)
+    )
+    if any(isinstance(leaf, RowSparse) for _, leaf in found):
+        raise GraphError(f"{where} got a RowSparse. Wrap the whole chain in optim.lazy.")
+    paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in p) for p, _ in found]
+    values = [1.0] * len(paths)
+    for setting in (defaults, explicit):
+        if _is_patterns(setting):
+            chosen = _by_pattern(setting, paths, where)
+        else:
+            chosen = _by_prefix(setting, structure.unflatten(range(len(paths))), where)
+        for position, value in chosen.items():
+            if value is not None:
+                values[position] = _checked(value, "/".join(paths[position]), where)
+    pairs = zip(found, values, strict=True)
+    return structure.unflatten(x if isinstance(x, optax.MaskedNode) else v for (_, x), v in pairs)
+
+
+def _is_patterns(setting: Any) -> bool:
+    """A flat dict of names means the same whether it is read as patterns or as a prefix."""
+    return (
+        isinstance(setting, dict)
+        and all(isinstance(key, str) for key in setting)
+        and jax.tree_util.all_leaves([value for value in setting.values() if value is not None])
+    )
+
+
+def _by_pattern(
+    patterns: Mapping[str, Any], paths: list[tuple[str, ...]], where: str
+) -> dict[int, Any]:
+    # A pattern that matches a branch of the tree covers all that is under it.
+    names = [["/".join(path[:depth]) for depth in range(1, len(path) + 1)] for path in paths]
+    chosen: dict[int, Any] = {}
+    for pattern, value in patterns.items():
+        matches = [
+            position
+            for position, branches in enumerate(names)
+            if any(name == pattern or fnmatchcase(name, pattern) for name in branches)
+        ]
+        if not matches and value is not None:
+            known = {name for branches in names for name in branches}
+            examples = ", ".join(repr("/".join(path)) for path in paths[:3])
+            raise GraphError(
+                f"{where}: the pattern {pattern!r} matches no parameter."
+                f"{did_you_mean(pattern, known)} Paths look like {examples}; * matches any text."
+            )
+        chosen |= dict.fromkeys(matches, value)
+    return chosen
+
+
+def _by_prefix(prefix: Any, positions: Any, where: str) -> dict[int, Any]:
+    chosen: dict[int, Any] = {}
+
+    def cover(value: Any, branch: Any) -> None:
+        chosen.update(dict.fromkeys(jax.tree.leaves(branch), value))
+
+    try:
+        jax.tree.map(cover, prefix, positions, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise GraphError(
+            f"{where}: the multipliers are not a prefix of the parameters. {error}\n"
+            "Give each key, with None to leave one unset, or use a flat dict of patterns."
+        ) from None
+    return chosen
+
+
+def _checked(value: Any, name: str, where: str) -> float:
+    is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.shape == ()
+    number = value.item() if is_scalar and not isinstance(value, jax.core.Tracer) else value
+    if not MULTIPLIER.accepts(number):
+        raise GraphError(
+            f"{where}: the multiplier of {name!r} is {value!r}. It must be {MULTIPLIER.description}."
+        )
+    return float(number)

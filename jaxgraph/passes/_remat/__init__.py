@@ -1,0 +1,1 @@
+"""Recomputation: what the backward pass saves, where to cut, and the edits."""

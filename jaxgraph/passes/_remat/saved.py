@@ -1,0 +1,97 @@
+"""An estimate of what the backward pass keeps from the forward pass."""
+
+from collections.abc import Iterable, Iterator
+
+import jax.numpy as jnp
+from jax.extend.core import Literal, Var
+
+from jaxgraph._core import Graph, Node
+from jaxgraph._jax.operands import primal_of, scan_counts
+from jaxgraph._jax.types import Value, aval_of, byte_size
+
+# Their derivatives need none of their floating-point values.
+_LINEAR = frozenset(
+    {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "name", "stop_gradient"}
+    | {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"}
+    | {"stack", "tile", "transpose", "unstack", "cumsum", "reduce_sum", "reduce_window_sum"}
+    | {"gather", "dynamic_slice", "dynamic_update_slice", "scatter-add", "select_n", "device_put"}
+)
+_NEED_OUTPUT = frozenset({"exp", "exp2", "expm1", "logistic", "sqrt", "tan", "tanh"})
+_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_NEED_INPUTS = _PRODUCTS | {"div", "integer_pow", "square", "log", "log1p", "sin", "cos", "abs"}
+_NEED_INPUTS |= {"erf", "erfc", "reduce_window_max", "reduce_window_min"}
+# XLA keeps the operand of these, not the result.
+_VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "squeeze", "stop_gradient"})
+
+RECOMPUTED = "rematerialize"
+"""The backend label of the regions that are recomputed."""
+
+
+class Saved:
+    """For one level of a graph: the values that each node saves, and its hidden bytes."""
+
+    def __init__(self, level: Graph) -> None:
+        self.level = level
+        self._base: dict[Var, Var] = {}
+        self._varies = {value for value in level.inputs if _is_float(value)} - set(level._fixed)
+        self.values: list[list[Var]] = []
+        self.hidden: list[int] = []
+        for node in level.nodes:
+            operands = [value for value in node.inputs if not isinstance(value, Literal)]
+            if node.op in _VIEWS and len(operands) == 1:
+                self._base[node.outputs[0]] = self._base.get(operands[0], operands[0])
+            active = node.op != "stop_gradient" and not self._varies.isdisjoint(operands)
+            if active := active and any(map(_is_float, node.outputs)):
+                self._varies.update(filter(_is_float, node.outputs))
+            self.values.append(self.stored(self._needs(node)) if active else [])
+            self.hidden.append(_hidden_bytes(node) if active else 0)
+
+    def stored(self, values: Iterable[Value]) -> list[Var]:
+        """The arrays that hold these values."""
+        return [self._base.get(v, v) for v in values if not isinstance(v, Literal)]
+
+    def total(self) -> int:
+        """The bytes saved in all, without the level's inputs and constants."""
+        made = {value for node in self.level.nodes for value in node.outputs}
+        kept = made.intersection(value for values in self.values for value in values)
+        return sum(map(byte_size, kept)) + sum(self.hidden)
+
+    def _needs(self, node: Node) -> Iterator[Value]:
+        if node.op in _LINEAR or (node.op == "div" and isinstance(node.inputs[1], Literal)):
+            yield from (value for value in node.inputs if not _is_float(value))
+        elif node.op in _NEED_OUTPUT:
+            yield from node.outputs
+        elif node.op in _PRODUCTS:
+            for value, other in (node.inputs, node.inputs[::-1]):
+                if not isinstance(other, Literal) and other in self._varies:
+                    yield value
+        else:
+            yield from node.inputs
+            if not (node.op in _NEED_INPUTS or node.bodies or node.region or primal_of(node.eqn)):
+                yield from node.outputs
+
+
+def step_bytes(scan: Node) -> tuple[int, int]:
+    """For one step of a scan: the size of its carry, and all that it saves."""
+    (body,), (invariants, carried) = scan.bodies, scan_counts(scan.eqn)
+    carry = body.inputs[invariants : invariants + carried]
+    saved = Saved(body)
+    needed = {value for values in saved.values for value in values}
+    carry_bytes = sum(map(byte_size, carry))
+    return carry_bytes, saved.total() + sum(byte_size(v) for v in carry if v in needed)
+
+
+def _hidden_bytes(node: Node) -> int:
+    """What a node saves that is no value of the graph around it."""
+    if node.op == "scan":
+        return int(node.params["length"]) * step_bytes(node)[1]
+    if node.op == "cond":
+        return sum(Saved(body).total() for body in node.bodies)
+    if node.region and node.region.backend != RECOMPUTED:
+        return Saved(Graph.from_jaxpr(node.region.jaxpr)).total()
+    return 0
+
+
+def _is_float(value: Value) -> bool:
+    dtype = getattr(aval_of(value), "dtype", None)
+    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))

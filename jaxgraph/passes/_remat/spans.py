@@ -1,0 +1,87 @@
+"""Turning spans of nodes into regions that are recomputed."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxgraph._core import Graph, Node, Region
+from jaxgraph._jax.checkpoint import checkpoint
+from jaxgraph._jax.equations import is_ordered, moves_between_devices
+from jaxgraph._jax.operands import nested_equations
+
+from .chain import Span
+from .saved import RECOMPUTED
+
+
+def obstacle(node: Node) -> str | None:
+    """Why the node must run exactly once."""
+    if is_ordered(node.eqn):
+        return "it has an effect"
+    eqns = [node.eqn, *nested_equations(node.eqn)]
+    if any(eqn.primitive.name == "rng_uniform" for eqn in eqns):
+        return "it draws other numbers each time"
+    if moves_between_devices(node.eqn):
+        return "it moves a value between devices"
+    if node.attrs.get("force_mirroring") is False:
+        return "it is marked force_mirroring=False"
+    return None
+
+
+def pieces(level: Graph, positions: range, takes: Callable[[int], bool]) -> list[list[Node]]:
+    """The taken nodes, split wherever a path leaves them and comes back."""
+    stage: dict[int, int] = {}
+    taken = {position for position in positions if takes(position)}
+    groups = defaultdict(list)
+    for position in positions:
+        earlier = (p for p in level._predecessors[position] if p in stage)
+        leaves = position not in taken
+        stage[position] = max((stage[p] + (leaves and p in taken) for p in earlier), default=0)
+        if not leaves:
+            groups[stage[position]].append(level.nodes[position])
+    return list(groups.values())
+
+
+def recompute(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
+    """A graph in which each group is one region, which saves only its inputs."""
+    regions = [
+        graph.region(group, name=name, backend=RECOMPUTED)
+        for group, name in zip(groups, _free_names(graph), strict=False)
+    ]
+    return graph.replace({region: checkpoint(region) for region in regions})
+
+
+def recompute_spans(graph: Graph, spans: Sequence[Span]) -> Graph:
+    """Recompute top-level spans, the innermost first, leaving out what must run once."""
+    position_of = {node: position for position, node in enumerate(graph.nodes)}
+    rounds = []
+    while spans:
+        rounds.append(spans)
+        spans = [inner for span in spans for inner in span.inner]
+    for spans in reversed(rounds):
+        # A region runs where its first node did, so each span's nodes stay together.
+        places = [position_of[node] for node in graph.nodes]
+        owner = {p: i for i, span in enumerate(spans) for p in range(span.start, span.stop)}
+        groups = []
+        for index, run in itertools.groupby(enumerate(places), lambda item: owner.get(item[1])):
+            if index is not None:
+                now = [position for position, _ in run]
+                groups += pieces(graph, range(now[0], now[-1] + 1), _is_free(graph))
+        graph = recompute(graph, groups)
+        for node in graph.nodes:
+            if node not in position_of and node.region:
+                position_of[node] = position_of[node.region.nodes[0]]
+    return graph
+
+
+def _is_free(level: Graph) -> Callable[[int], bool]:
+    return lambda position: obstacle(level.nodes[position]) is None
+
+
+def _free_names(graph: Graph) -> Iterator[str]:
+    def names(region: Region) -> Iterator[str | None]:
+        yield region.name
+        for node in region.nodes:
+            yield from names(node.region) if node.region else ()
+
+    used = {name for region in graph.regions for name in names(region)}
+    return (name for n in itertools.count() if (name := f"recompute_{n}") not in used)
