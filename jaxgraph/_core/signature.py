@@ -1,8 +1,9 @@
 """Between a function's pytrees and a jaxpr's flat lists of arrays."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, Self
 
 import jax
@@ -113,6 +114,11 @@ def _snapshot(leaf: Any, seen: set[int]) -> object:
         return set, frozenset(leaf)
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, leaf.tobytes()
+    if isinstance(leaf, MethodType):
+        return leaf.__func__, _snapshot(leaf.__self__, seen)
+    if isinstance(leaf, functools.partial):
+        bound, structure = jax.tree.flatten((leaf.func, leaf.args, leaf.keywords))
+        return structure, tuple(_snapshot(x, seen) for x in bound)
     kind: Any = type(leaf)
     if kind.__hash__ is not object.__hash__ and _hashes(leaf):
         return kind, leaf

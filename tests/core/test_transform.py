@@ -88,6 +88,15 @@ class PlainSettings:
     def __init__(self, scale):
         self.scale = scale
 
+    def apply(self, x):
+        return x * self.scale
+
+
+def test_a_bound_method_follows_its_object():
+    fast, owner = jg.transform(lambda f, x: f(x)), PlainSettings(2.0)
+    for owner.scale in (2.0, 3.0):
+        np.testing.assert_array_equal(fast(owner.apply, X), X * owner.scale)
+
 
 @pytest.mark.parametrize("kind", [Settings, PlainSettings, types.SimpleNamespace])
 def test_an_edited_settings_object_gets_a_new_plan(kind):

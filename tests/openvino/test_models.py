@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
+import jaxgraph as jg
+
 from .checks import normal, on_engine
 
 KEY = jax.random.key(0)
@@ -178,7 +180,9 @@ def test_model_is_one_region(build):
     keras.utils.set_random_seed(0)
     fn, x = build()
     on_engine(lambda x: fn(x), x, rtol=1e-4)
-    on_engine(lambda x: fn(x), x, precision="bf16", rtol=3e-2)
+    low = jg.optimize_for(lambda x: fn(x), "openvino", precision="bf16")
+    assert low.graph(x).regions
+    jg.verify(jax.jit(lambda x: fn(x)), low, x, rtol=3e-2)
 
 
 def test_a_fully_masked_row_is_nan_as_in_jax():

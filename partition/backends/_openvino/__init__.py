@@ -1,23 +1,27 @@
-"""Runs regions on the CPU with OpenVINO. Built on jaxgraph's public API alone."""
+"""Runs regions on the CPU with OpenVINO. It uses only names that jaxgraph exports."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
-from jaxgraph._core import Region
+from jaxgraph._core import Node, Region
 
 from ... import Backend, Decline
 from .advice import advise
 from .engine import Engine
+from .sensitive import constant_values, is_sensitive
 from .support import select
 
 
-def _review(region: Region, *, min_size: int = 1) -> bool | Decline:
+def _review(region: Region, *, min_size: int = 1, precision: str = "f32") -> list[Node] | Decline:
     if len(region.nodes) < min_size:
         return Decline(f"its region has {len(region.nodes)} of min_size={min_size} nodes")
     types: list[Any] = [value.aval for value in (*region.inputs, *region.outputs)]
     if all(aval.shape == () and aval.dtype.kind in "ib" for aval in types):
         return Decline("its region only counts, which takes less time than calling the engine")
-    return True
+    if precision == "f32":
+        return list(region.nodes)
+    known = constant_values(region)
+    return [node for node in region.nodes if node.outputs[0] in known or not is_sensitive(node)]
 
 
 def _lower(

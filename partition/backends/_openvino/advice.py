@@ -6,10 +6,12 @@ from jax.extend.core import Literal
 
 from jaxgraph._core import Graph, Note, Region
 
+from .sensitive import constant_values, is_sensitive
+
 _VIEWS = ("transpose", "reshape", "broadcast_in_dim", "squeeze", "convert_element_type", "rev")
 
 
-def advise(graph: Graph) -> Graph:
+def advise(graph: Graph, *, precision: str = "f32") -> Graph:
     regions = [region for region in graph.regions if region.backend == "openvino"]
     calls = {node.region: node for node in graph.walk()}
     notes = [
@@ -22,6 +24,13 @@ def advise(graph: Graph) -> Graph:
         for region in regions
         if (count := _unfrozen_weights(region))
     ]
+    if precision == "bf16" and any(map(is_sensitive, graph.walk())):
+        notes.append(
+            Note(
+                "With precision='bf16', rounding, conversion to integers, sin, cos, tan and "
+                "products with precision='highest' stay in XLA, to keep their float32 operands."
+            )
+        )
     if len(regions) > 1:
         notes.append(
             Note(
@@ -35,13 +44,13 @@ def advise(graph: Graph) -> Graph:
 def _unfrozen_weights(region: Region) -> int:
     """How many inputs go, as they are, into a product with nothing frozen on its other side."""
     origin: dict[Any, Any] = {value: value for value in region.inputs}
-    frozen = set(region.constants)
+    frozen = constant_values(region)
     weights = set()
     for node in region.nodes:
         operands = [value for value in node.inputs if not isinstance(value, Literal)]
         if frozen.issuperset(operands):
-            frozen.update(node.outputs)
-        elif node.op in _VIEWS and operands[0] in origin:
+            continue
+        if node.op in _VIEWS and operands[0] in origin:
             origin[node.outputs[0]] = origin[operands[0]]
         elif node.op in ("dot_general", "conv_general_dilated") and frozen.isdisjoint(operands):
             weights.update([origin[value] for value in operands if value in origin][-1:])

@@ -9,9 +9,13 @@ from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node
 
+from .library import Tensor
 from .rules import RULES, Rule, fused
+from .rules.tensors import constant
 
 Value = Var | Literal
+
+_IN_FORMULAS = (0.044715, 1 / 6, 0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 1, 2**0.5, 2, 3, 6)
 
 
 class Step(NamedTuple):
@@ -128,6 +132,23 @@ class Fusions:
         axes = tuple(node.params["axes"])
         others = [axis for axis in range(len(_shape(of))) if axis not in axes]
         return axes if node.inputs[0] is of and places == others else ()
+
+
+def is_near_miss(array: Any) -> bool:
+    """Whether the engine might take this number for one in the formula of an activation.
+
+    It matches them loosely, and would put its own GELU or hard swish in place of the user's.
+    """
+    if array is None or array.size != 1 or array.dtype != np.float32:
+        return False
+    return any(2e-7 < abs(abs(array.item()) - exact) / exact < 0.05 for exact in _IN_FORMULAS)
+
+
+def disguised(array: Any, shape: tuple[int, ...]) -> Tensor:
+    """The number repeated along one axis of the result, which no formula of the engine matches."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1][-1:]
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+    return constant(np.full(sizes, array.item()), np.float32)
 
 
 def _variables(values: tuple[Value, ...]) -> Iterator[Var]:

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from jaxgraph._core import Graph, Node
 
 from . import xla
-from .fusions import Fusions, Step
+from .fusions import Fusions, Step, disguised, is_near_miss
 from .layout import build_under_transposes
 from .library import Tensor, op, ov
 from .rules import IDENTITIES, RULES, Site
-from .rules.tensors import broadcast, constant, reshape, shape_of
+from .rules.tensors import BF16_MAX, broadcast, constant, reshape, shape_of
 from .support import ENGINE_TYPES
 
 
@@ -41,9 +41,13 @@ class _Value:
         array = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
         return cls(array, None, bool(np.isfinite(array).all()))
 
-    def as_tensor(self) -> Tensor:
+    def as_tensor(self, precision: str) -> Tensor:
         if self.array is not None and self.tensor is None:
-            self.tensor = constant(self.array, ENGINE_TYPES[self.array.dtype])
+            array = self.array.astype(ENGINE_TYPES[self.array.dtype], copy=False)
+            if precision == "bf16" and array.dtype.kind == "f":
+                # The lowest float32, a common mask, would round to minus infinity.
+                array = np.where(np.isfinite(array), array.clip(-BF16_MAX, BF16_MAX), array)
+            self.tensor = constant(array, array.dtype)
         return self.tensor
 
 
@@ -112,7 +116,10 @@ class Translation:
             watch=self._watch,
             precision=self._precision,
         )
-        tensors = [operand.as_tensor() for operand in operands]
+        tensors = [operand.as_tensor(self._precision) for operand in operands]
+        for position, operand in enumerate(operands):
+            if len(operands) == 2 and rule.elementwise and is_near_miss(operand.array):
+                tensors[position] = disguised(operand.array, out.shape)
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
         built = build_under_transposes(rule, site, tensors)
@@ -126,10 +133,16 @@ class Translation:
 
     def _require_finite(self, value: _Value) -> None:
         if not value.finite:
-            self._watch(value.as_tensor())
+            # Scaling costs a pass over the data, and an input may be all of a model's weights.
+            is_input = any(value.tensor is tensor for tensor in self._parameters.values())
+            (self._watch_sum if is_input else self._watch)(value.as_tensor(self._precision))
             value.finite = True
 
     def _watch(self, tensor: Tensor) -> None:
+        # Scaled, so that a mask of the lowest finite number does not overflow the sum.
+        self._watch_sum(op.multiply(tensor, np.float32(2.0**-40)))
+
+    def _watch_sum(self, tensor: Tensor) -> None:
         axes = list(range(len(shape_of(tensor))))
         self._watched.append(reshape(op.reduce_sum(tensor, axes) if axes else tensor, [1]))
 

@@ -9,7 +9,7 @@ from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site, direct
-from .tensors import constant, dtype_of, scalar_like, shape_of
+from .tensors import constant, dtype_of, scalar_like, select, shape_of
 
 
 def _div(site: Site, x: Tensor, y: Tensor) -> Tensor:
@@ -20,7 +20,11 @@ def _div(site: Site, x: Tensor, y: Tensor) -> Tensor:
         site.watch(op.divide(scalar_like(y, 1), y))
     elif divisor is None or not divisor.all():
         site.finite = False
-    return op.divide(x, y)
+    quotient = op.divide(x, y)
+    if divisor is None:
+        # Or it becomes x * (1 / y), and 41 / 41 is below one. XLA does that only for constants.
+        quotient.get_rt_info()["nonconvertable_divide_0"] = ""
+    return quotient
 
 
 def _divide_integers(site: Site, x: Tensor, y: Tensor) -> Tensor:
@@ -91,10 +95,10 @@ def _select_n(site: Site, which: Tensor, *cases: Tensor) -> Tensor:
         fixed = site.constants[0]
         if fixed is not None and fixed.min() == fixed.max():
             return cases[int(fixed.max())]
-        return op.select(which, cases[1], cases[0])
+        return select(which, cases[1], cases[0])
     result = cases[-1]
     for index in reversed(range(len(cases) - 1)):
-        result = op.select(op.less_equal(which, np.int32(index)), cases[index], result)
+        result = select(op.less_equal(which, np.int32(index)), cases[index], result)
     return result
 
 

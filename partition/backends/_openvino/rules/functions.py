@@ -15,6 +15,7 @@ _SMALL = 0.125
 
 
 def _exp(site: Site, x: Tensor) -> Tensor:
+    site.allow_mask(x)
     result = op.exp(x)
     site.watch(result)  # the kernel overflows a little before float32 does
     return result
@@ -80,7 +81,7 @@ def _near_zero(x: Tensor, near: Tensor, elsewhere: Tensor) -> Tensor:
 
 
 RULES = {
-    "exp": Rule(_exp, elementwise=True),
+    "exp": Rule(_exp, elementwise=True, exact=True),
     "exp2": Rule(_exp2, elementwise=True),
     "expm1": Rule(_expm1, elementwise=True),
     "log": direct(op.log, singular=True),

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -11,7 +10,17 @@ from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site
-from .tensors import cut, pad, reshape, reverse, scalar_like, shape_of, transpose, untranspose
+from .tensors import (
+    BF16_MAX,
+    cut,
+    pad,
+    reshape,
+    reverse,
+    scalar_like,
+    shape_of,
+    transpose,
+    untranspose,
+)
 
 
 def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
@@ -61,8 +70,7 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
     if site.precision == "bf16":
         # A bias right after it would be rounded to bf16, which doubles a deep network's error.
         # Behind this clamp, which changes nothing, it is added in float32 by the same kernel.
-        largest = float(jnp.finfo(jnp.bfloat16).max)
-        result = op.clamp(result, -largest, largest)
+        result = op.clamp(result, -BF16_MAX, BF16_MAX)
     return untranspose(result, out_order)
 
 

@@ -12,7 +12,17 @@ from jaxgraph._core import Node
 from ..library import Tensor, op
 from .arithmetic import clamp
 from .rule import Rule, Site
-from .tensors import along, broadcast, constant, cut, reshape, shape_of, transpose, untranspose
+from .tensors import (
+    along,
+    broadcast,
+    constant,
+    cut,
+    reshape,
+    select,
+    shape_of,
+    transpose,
+    untranspose,
+)
 
 
 def _gather(site: Site, x: Tensor, indices: Tensor) -> Tensor:
@@ -43,7 +53,7 @@ def _gather(site: Site, x: Tensor, indices: Tensor) -> Tensor:
     fill = np.asarray(site.params["fill_value"]).astype(site.dtype)
     site.finite &= bool(np.isfinite(fill))
     found = along(functools.reduce(op.logical_and, in_range), batch_axes, len(site.shape))
-    return op.select(found, result, constant(fill, site.dtype))
+    return select(found, result, constant(fill, site.dtype))
 
 
 def _take_slices(
@@ -86,7 +96,7 @@ def _dynamic_update_slice(site: Site, x: Tensor, update: Tensor, *starts: Tensor
             nearest = _clamped(source, size - 1)
             covered.append(along(op.equal(source, nearest), [axis], len(site.shape)))
             update = op.gather(update, nearest, constant(axis))
-    return op.select(functools.reduce(op.logical_and, covered), update, x) if covered else update
+    return select(functools.reduce(op.logical_and, covered), update, x) if covered else update
 
 
 def _clamped(index: Tensor, last: int) -> Tensor:

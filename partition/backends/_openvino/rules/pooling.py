@@ -60,6 +60,12 @@ def _sum(x: Tensor, windows: _Windows) -> Tensor:
 
 
 def _sum_obstacle(node: Node) -> str | None:
+    if math.prod(node.params["window_dimensions"]) > 4096:
+        return "the engine's sum drifts over so large a window (use jnp.mean)"
+    return _dilation_obstacle(node)
+
+
+def _dilation_obstacle(node: Node) -> str | None:
     if any(factor != 1 for factor in node.params["base_dilation"]):
         return "the engine does not pool with base_dilation"
     return None
@@ -70,7 +76,7 @@ def _extreme_obstacle(node: Node) -> str | None:
     for size, dilation, ends in zip(*(node.params[key] for key in keys), strict=True):
         if min(ends) < 0 or max(ends) >= (size if dilation == 1 else 1):
             return "its padding is negative, or could fill a whole window"
-    return _sum_obstacle(node)
+    return _dilation_obstacle(node)
 
 
 RULES = {

@@ -1,5 +1,6 @@
 """Reductions over whole axes, and running sums."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,10 @@ from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site
-from .tensors import along, constant, cut, dtype_of, reshape, shape_of
+from .tensors import along, constant, cut, dtype_of, pad, reshape, scalar_like, shape_of
+
+# Adding this many in turn stays within about 1e-5.
+_MAX_RUN = 1024
 
 
 def _reduce(function: Callable[..., Tensor]) -> Callable[[Site, Tensor], Tensor]:
@@ -24,11 +28,44 @@ def _reduce(function: Callable[..., Tensor]) -> Callable[[Site, Tensor], Tensor]
 
 def _sum(site: Site, x: Tensor) -> Tensor:
     if site.dtype.kind == "f":
-        return _reduce(op.reduce_sum)(site, x)
+        return _sum_in_stages(site, x)
     # The engine's reduction works in float32, but its running sum is exact.
     for axis in site.params["axes"]:
         x = cut(op.cumsum(x, constant(axis)), {axis: slice(shape_of(x)[axis] - 1, None)})
     return reshape(x, site.shape)
+
+
+def _sum_in_stages(site: Site, x: Tensor) -> Tensor:
+    """The engine adds one number after another, so its error grows with their count."""
+    axes, sign = list(site.params["axes"]), 1
+    while math.prod(shape_of(x)[axis] for axis in axes) > _MAX_RUN:
+        shape = shape_of(x)
+        axis = max(axes, key=shape.__getitem__)
+        if shape[axis] > _MAX_RUN:
+            blocks = -(-shape[axis] // _MAX_RUN)
+            size = -(-shape[axis] // blocks)
+            widths = [(0, (blocks * size - n) * (a == axis)) for a, n in enumerate(shape)]
+            x = pad(x, widths, scalar_like(x, 0))
+            x = reshape(x, (*shape[:axis], blocks, size, *shape[axis + 1 :]))
+            x = op.reduce_sum(x, constant([axis + 1]))
+        else:
+            x = op.reduce_sum(x, constant([axis]), keep_dims=True)
+        # Negating is exact, and keeps the engine from merging the stages again.
+        x, sign = op.negative(x), -sign
+    total = op.reduce_sum(x, constant(axes)) if axes else x
+    return total if sign > 0 else op.negative(total)
+
+
+def _reduce_max(site: Site, x: Tensor) -> Tensor:
+    site.allow_mask(x, site.params["axes"])
+    return _reduce(op.reduce_max)(site, x)
+
+
+def _cumsum_obstacle(node: Node) -> str | None:
+    operand: Any = node.inputs[0].aval
+    if operand.dtype.kind == "f" and operand.shape[node.params["axis"]] > 2 * _MAX_RUN:
+        return f"the engine's running sum drifts beyond {2 * _MAX_RUN} numbers"
+    return None
 
 
 def _cumsum(site: Site, x: Tensor) -> Tensor:
@@ -61,11 +98,11 @@ def _position_obstacle(node: Node) -> str | None:
 RULES = {
     "reduce_sum": Rule(_sum, "fi", exact=True),
     "reduce_prod": Rule(_reduce(op.reduce_prod), singular=True),
-    "reduce_max": Rule(_reduce(op.reduce_max), "fi"),
+    "reduce_max": Rule(_reduce_max, "fi", exact=True),
     "reduce_min": Rule(_reduce(op.reduce_min), "fi"),
     "reduce_and": Rule(_reduce(op.reduce_logical_and), "b"),
     "reduce_or": Rule(_reduce(op.reduce_logical_or), "b"),
-    "cumsum": Rule(_cumsum, "fi"),
+    "cumsum": Rule(_cumsum, "fi", obstacle=_cumsum_obstacle),
     "argmax": Rule(_position_of(op.reduce_max), "fi", obstacle=_position_obstacle),
     "argmin": Rule(_position_of(op.reduce_min), "fi", obstacle=_position_obstacle),
 }

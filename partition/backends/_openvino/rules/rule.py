@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
-from .tensors import constant
+from .tensors import constant, scalar_like
 
 
 @dataclass
@@ -32,6 +32,16 @@ class Site:
     def require(self, condition: Tensor) -> None:
         """Send a call to XLA unless the condition holds everywhere."""
         self.watch(op.select(condition, constant(0, np.float32), constant(np.nan, np.float32)))
+
+    def allow_mask(self, x: Tensor, row_axes: Sequence[int] | None = None) -> None:
+        """Watch `x`, but let minus infinity through, unless it fills a row along these axes."""
+        if not self.finite:
+            masked = op.equal(x, scalar_like(x, -np.inf))
+            self.watch(op.select(masked, scalar_like(x, 0), x))
+            if row_axes is not None:
+                full = op.reduce_logical_and(masked, constant(row_axes)) if row_axes else masked
+                self.require(op.logical_not(full))
+            self.finite = True
 
     def require_small(self, integers: Tensor) -> None:
         """For the integer kernels that work in float32."""

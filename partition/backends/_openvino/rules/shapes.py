@@ -56,6 +56,10 @@ def _pad(site: Site, x: Tensor, value: Tensor) -> Tensor:
     return pad(x, [(before, after) for before, after, _ in config], value) if config else x
 
 
+def _iota(site: Site) -> Tensor:
+    raise AssertionError("a node with no operands is folded into a constant")
+
+
 def _move(build: Callable[..., Tensor], **traits: Any) -> Rule:
     return Rule(build, kinds=None, exact=True, **traits)
 
@@ -67,8 +71,7 @@ RULES = {
         lambda site, *xs: op.concat(list(xs), site.params["dimension"]),
         reorder=lambda params, order: {"dimension": order[params["dimension"]]},
     ),
-    # With no operands it is always folded into a constant, and never built.
-    "iota": _move(NotImplemented),
+    "iota": _move(_iota),
     "pad": _move(
         _pad,
         reorder=lambda params, order: {

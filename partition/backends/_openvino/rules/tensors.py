@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..library import Tensor, op, ov
+
+BF16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
 def shape_of(x: Tensor) -> tuple[int, ...]:
@@ -62,6 +65,14 @@ def along(x: Tensor, axes: Sequence[int], rank: int) -> Tensor:
     """`x` with its axes at these rising places, and axes of size one between them."""
     sizes = dict(zip(axes, shape_of(x), strict=True))
     return reshape(x, (sizes.get(axis, 1) for axis in range(rank)))
+
+
+def select(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    if dtype_of(chosen).kind != "b":
+        return op.select(condition, chosen, otherwise)
+    # The engine fails to compile some selections between booleans.
+    rest = op.logical_and(op.logical_not(condition), otherwise)
+    return op.logical_or(op.logical_and(condition, chosen), rest)
 
 
 def cut(x: Tensor, slices: dict[int, slice]) -> Tensor:
