@@ -1,0 +1,60 @@
+"""The arithmetic of corner pooling and its derivatives, on top of either scan.
+
+An element *wins* when it becomes the running maximum. Each winner starts a run of outputs that
+copy it, so the derivative is known from one bit for each element.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ._scans import Arrays, Monoid, Scan
+
+
+def running_max(scan: Scan, x: Array, *, axis: int, reverse: bool) -> Array:
+    """The maximum of each element and all earlier ones."""
+    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    maximum = Monoid(lambda a, b: (lax.max(a[0], b[0]),), (lowest,))
+    return scan(maximum, (x,), axis=axis, reverse=reverse, exclusive=False)[0]
+
+
+def find_winners(x: Array, pooled: Array, *, axis: int, reverse: bool, ties: str) -> Array:
+    """Mark the elements that become the running maximum. NaN beats every number and ties NaN."""
+    if x.shape[axis] == 0:
+        return lax.full_like(x, True, bool)
+    head, tail = (0, -1), (1, None)
+    earlier, later = (tail, head) if reverse else (head, tail)
+    best = lax.slice_in_dim(pooled, *earlier, axis=axis)
+    if ties == "first":
+        wins = (lax.slice_in_dim(pooled, *later, axis=axis) != best) & ~jnp.isnan(best)
+    else:
+        challenger = lax.slice_in_dim(x, *later, axis=axis)
+        wins = (challenger >= best) | jnp.isnan(challenger)
+    opening = (0, 1, 0) if reverse else (1, 0, 0)
+    return lax.pad(wins, True, [opening if d == axis else (0, 0, 0) for d in range(x.ndim)])
+
+
+def spread(scan: Scan, tangent: Array, winners: Array, *, axis: int, reverse: bool) -> Array:
+    """Copy each winner's tangent along its run."""
+    return scan(_LATEST, (winners, tangent), axis=axis, reverse=reverse, exclusive=False)[1]
+
+
+def collect(scan: Scan, cotangent: Array, winners: Array, *, axis: int, reverse: bool) -> Array:
+    """Sum each run's cotangents into its winner: the transpose of `spread`."""
+    wide = cotangent.astype(jnp.float64 if cotangent.dtype == jnp.float64 else jnp.float32)
+    # Selecting, where a mask could multiply, keeps an infinity or NaN inside its own run.
+    losers = jnp.where(winners, 0, wide)
+    _, rest = scan(_RUN_SUM, (winners, losers), axis=axis, reverse=not reverse, exclusive=True)
+    return jnp.where(winners, wide + rest, 0).astype(cotangent.dtype)
+
+
+def _keep_latest(earlier: Arrays, later: Arrays) -> Arrays:
+    return earlier[0] | later[0], lax.select(later[0], later[1], earlier[1])
+
+
+def _add_or_restart(earlier: Arrays, later: Arrays) -> Arrays:
+    return earlier[0] | later[0], lax.select(later[0], later[1], earlier[1] + later[1])
+
+
+# Both act on pairs: whether a stretch holds a winner, and the value that leaves the stretch.
+_LATEST = Monoid(_keep_latest, (False, 0))
+_RUN_SUM = Monoid(_add_or_restart, (False, 0))
