@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ._primitives import SCANS, corner_pool_p
+from ._lowering import SCANS
+from ._primitives import corner_pool_p
 
 _POOLED_AXIS = {"top": "H", "bottom": "H", "left": "W", "right": "W"}
 _LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "HW")

@@ -4,7 +4,10 @@ An element *wins* when it becomes the running maximum. Each winner starts a run 
 copy it, so the derivative is known from one bit for each element.
 """
 
+from functools import partial
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ._scans import Arrays, Monoid, Scan
@@ -12,23 +15,21 @@ from ._scans import Arrays, Monoid, Scan
 
 def running_max(scan: Scan, x: Array, *, axis: int, reverse: bool) -> Array:
     """The maximum of each element and all earlier ones."""
-    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
     maximum = Monoid(lambda a, b: (lax.max(a[0], b[0]),), (lowest,))
     return scan(maximum, (x,), axis=axis, reverse=reverse, exclusive=False)[0]
 
 
 def find_winners(x: Array, pooled: Array, *, axis: int, reverse: bool, ties: str) -> Array:
     """Mark the elements that become the running maximum. NaN beats every number and ties NaN."""
-    if x.shape[axis] == 0:
-        return lax.full_like(x, True, bool)
-    head, tail = (0, -1), (1, None)
+    head = partial(lax.slice_in_dim, start_index=0, limit_index=-1, axis=axis)
+    tail = partial(lax.slice_in_dim, start_index=1, limit_index=None, axis=axis)
     earlier, later = (tail, head) if reverse else (head, tail)
-    best = lax.slice_in_dim(pooled, *earlier, axis=axis)
+    best = earlier(pooled)
     if ties == "first":
-        wins = (lax.slice_in_dim(pooled, *later, axis=axis) != best) & ~jnp.isnan(best)
+        wins = (later(pooled) != best) & ~jnp.isnan(best)
     else:
-        challenger = lax.slice_in_dim(x, *later, axis=axis)
-        wins = (challenger >= best) | jnp.isnan(challenger)
+        wins = (later(x) >= best) | jnp.isnan(later(x))
     opening = (0, 1, 0) if reverse else (1, 0, 0)
     return lax.pad(wins, True, [opening if d == axis else (0, 0, 0) for d in range(x.ndim)])
 

@@ -1,73 +1,58 @@
-"""The `corner_pool` primitive, and the two linear primitives that make up its derivatives.
+"""The `corner_pool` primitive, and the three that make up its derivatives.
 
 A primitive stays one equation in a jaxpr, picks its scan once the platform is known, and, unlike
-`custom_vjp`, supports forward mode. All three take `direction`, `axis` and `method`.
+`custom_vjp`, supports forward mode. Given the winners, `spread` and `collect` are linear and each
+other's transpose, so derivatives of every order follow.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, xla
 
 from . import _kernels
-from ._scans import Scan, associative_scan, tiled_scan
-
-SCANS: dict[str, Scan] = {"associative": associative_scan, "sequential": tiled_scan}
+from ._lowering import lower_scan, lower_winners
 
 
-def _define(name: str, kernel: Callable[..., Array]) -> Primitive:
-    """A primitive whose operands share a shape, and whose result has the type of the first."""
+def _define(name: str, *, boolean: bool = False) -> Primitive:
+    """A primitive whose operands and result share one shape and sharding."""
     primitive = Primitive(name)
     primitive.def_impl(partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(_result_type)
-    batching.primitive_batchers[primitive] = partial(_batch, primitive)
-    mlir.register_lowering(primitive, _lowering(kernel, associative_scan))
-    mlir.register_lowering(primitive, _lowering(kernel, tiled_scan), platform="cpu")
+    primitive.def_abstract_eval(partial(_result_type, boolean))
+    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
     return primitive
 
 
-def _result_type(x: ShapedArray, *_: ShapedArray, **params: Any) -> ShapedArray:
-    return x
-
-
-def _lowering(kernel: Callable[..., Array], default: Scan) -> Any:
-    def run(x: Array, *rest: Array, direction: str, axis: int, method: str, **_: str) -> Array:
-        if x.size == 0 or x.shape[axis] == 1:
-            return x
-        scan = default if method == "auto" else SCANS[method]
-        return kernel(scan, x, *rest, axis=axis, reverse=_runs_backwards(direction))
-
-    return mlir.lower_fun(run, multiple_results=False)
-
-
-def _runs_backwards(direction: str) -> bool:
-    return direction in ("top", "left")
+def _result_type(boolean: bool, x: ShapedArray, *_: ShapedArray, axis: int, **params: str) -> Any:
+    if x.sharding.spec[axis] is not None:
+        raise ValueError(
+            f"Pooling to the {params['direction']} runs along axis {axis}, which is sharded in "
+            f"{x.str_short()}. Use jax.sharding.reshard to shard the batch or channels instead."
+        )
+    return x.update(dtype=np.dtype(bool), weak_type=False) if boolean else x
 
 
 def _batch(
-    primitive: Primitive, operands: list[Array], dims: list[int | None], *, axis: int, **params: str
-) -> tuple[Array, int]:
-    size = next(x.shape[d] for x, d in zip(operands, dims, strict=True) if d is not None)
-    operands = [batching.bdim_at_front(x, d, size) for x, d in zip(operands, dims, strict=True)]
-    return primitive.bind(*operands, axis=axis + 1, **params), 0
+    primitive: Primitive, mapped: Any, operands: list[Array], dims: list[int | None], **params: Any
+) -> tuple[Array, int | None]:
+    if all(d is None for d in dims):
+        return primitive.bind(*operands, **params), None
+    operands = [
+        batching.bdim_at_front(x, d, mapped.size, mapped.explicit_mesh_axis)
+        for x, d in zip(operands, dims, strict=True)
+    ]
+    return primitive.bind(*operands, **params | {"axis": params["axis"] + 1}), 0
 
 
-corner_pool_p = _define("corner_pool", _kernels.running_max)
-_spread_p = _define("corner_pool_spread", _kernels.spread)
-_collect_p = _define("corner_pool_collect", _kernels.collect)
-
-_find_winners = jax.jit(_kernels.find_winners, static_argnames=("axis", "reverse", "ties"))
-
-
-def _pool_tangent(tangent: Array, pooled: Array, x: Array, *, ties: str, **params: Any) -> Any:
-    reverse = _runs_backwards(params["direction"])
-    winners = _find_winners(x, pooled, axis=params["axis"], reverse=reverse, ties=ties)
-    return _spread_p.bind(tangent, winners, **params)
+def _pool_tangent(
+    tangent: Array, pooled: Array, x: Array, *, ties: str, method: str, **where: Any
+) -> Any:
+    winners = _winners_p.bind(x, pooled, ties=ties, **where)
+    return _spread_p.bind(tangent, winners, method=method, **where)
 
 
 def _define_linear(primitive: Primitive, transposed: Primitive) -> None:
@@ -80,6 +65,17 @@ def _define_linear(primitive: Primitive, transposed: Primitive) -> None:
     ad.primitive_transposes[primitive] = transpose
 
 
+corner_pool_p = _define("corner_pool")
+_winners_p = _define("corner_pool_winners", boolean=True)
+_spread_p = _define("corner_pool_spread")
+_collect_p = _define("corner_pool_collect")
+
+lower_scan(corner_pool_p, _kernels.running_max)
+lower_winners(_winners_p)
+lower_scan(_spread_p, _kernels.spread)
+lower_scan(_collect_p, _kernels.collect)
+
 ad.defjvp2(corner_pool_p, _pool_tangent)
+ad.defjvp(_winners_p, None, None)
 _define_linear(_spread_p, _collect_p)
 _define_linear(_collect_p, _spread_p)

@@ -1,4 +1,7 @@
-"""Two ways to run an associative operation along one axis."""
+"""Ways to run an associative operation along one axis.
+
+None reshapes or slices any other axis, so sharding along those moves no data.
+"""
 
 import functools
 import itertools
@@ -7,14 +10,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, export, lax
 
 Arrays = tuple[Array, ...]
 
 # Eight is the widest stride that LLVM vectorises with shuffles when the scanned axis is the last.
 _TILE = 8
-# Up to this length, one kernel that does extra comparisons beats several that do not.
-_LONGEST_SINGLE_TILE = 16
+# Up to this many elements, a bare loop finishes in less time than it takes to wake a thread.
+_SMALL = 4096
 
 
 @dataclass(frozen=True)
@@ -52,53 +55,87 @@ def associative_scan(
     return monoid.pad(scanned, axis, shift, -shift) if exclusive else scanned
 
 
-def tiled_scan(
+def sequential_scan(
+    monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
+) -> Arrays:
+    """A scan that carries its result along the axis in a loop, for devices with few threads."""
+    scan = _stepwise_scan if _at_most(arrays[0].size, _SMALL) else _tiled_scan
+    # XLA does not always vectorise float16 arithmetic on CPU.
+    wide = tuple(a.astype(jnp.float32) if a.dtype == jnp.float16 else a for a in arrays)
+    scanned = scan(monoid, wide, axis=axis, reverse=reverse, exclusive=exclusive)
+    return tuple(s.astype(a.dtype) for s, a in zip(scanned, arrays, strict=True))
+
+
+def _stepwise_scan(
+    monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
+) -> Arrays:
+    """Overwrite one slice after another."""
+    length = arrays[0].shape[axis]
+
+    def advance(step: Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        before, arrays = state
+        at = (length - 1 - step if reverse else step).astype(jnp.uint32)
+        here = tuple(lax.dynamic_index_in_dim(a, at, axis, keepdims=False) for a in arrays)
+        after = monoid.combine(before, here)
+        updates = zip(arrays, before if exclusive else after, strict=True)
+        return after, tuple(lax.dynamic_update_index_in_dim(a, u, at, axis) for a, u in updates)
+
+    start = monoid.identity_like(_take(arrays, 0, axis))
+    scanned: Arrays = lax.fori_loop(0, length, advance, (start, arrays))[1]
+    return scanned
+
+
+def _tiled_scan(
     monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
     """Total each tile, carry the totals along in a loop, then finish every tile from its carry.
 
-    The first and last steps are one vectorised, threaded kernel each, and the loop sees only the
-    totals. No other axis is reshaped or sliced, so sharding along those moves no data.
+    The first and last steps are one vectorised, threaded kernel each; the loop sees only totals.
     """
     length = arrays[0].shape[axis]
-    tile = length if length <= _LONGEST_SINGLE_TILE else _TILE
-    excess = -length % tile
-    count = (length + excess) // tile
+    tile = length if _at_most(length, _TILE) else _TILE
+    count = (length + tile - 1) // tile
+    excess = count * tile - length
     arrays = monoid.pad(arrays, axis, 0, excess)
     shape = arrays[0].shape
     tiles = tuple(a.reshape(*shape[:axis], count, tile, *shape[axis + 1 :]) for a in arrays)
 
-    order = range(tile)[::-1] if reverse else range(tile)
-    members = [tuple(lax.index_in_dim(t, k, axis + 1, False) for t in tiles) for k in order]
-    if count == 1:
-        carries = monoid.identity_like(members[0])
-    else:
-        carries = _carry_along(monoid, functools.reduce(monoid.combine, members), axis, reverse)
-
+    order = -1 if reverse else 1
+    members = [_take(tiles, k, axis + 1) for k in range(tile)[::order]]
+    carries = _carry_along(monoid, functools.reduce(monoid.combine, members), axis, reverse)
     prefixes = list(itertools.accumulate(members, monoid.combine, initial=carries))
     prefixes = prefixes[:-1] if exclusive else prefixes[1:]
-    if reverse:
-        prefixes.reverse()
-    scanned = tuple(_interleave(parts, axis).reshape(shape) for parts in zip(*prefixes, strict=True))
-    return monoid.pad(scanned, axis, 0, -excess)
+
+    scanned = (_stack(parts, axis + 1) for parts in zip(*prefixes[::order], strict=True))
+    return monoid.pad(tuple(s.reshape(shape) for s in scanned), axis, 0, -excess)
 
 
 def _carry_along(monoid: Monoid, totals: Arrays, axis: int, reverse: bool) -> Arrays:
-    """The exclusive scan of `totals`, one step at a time."""
+    """The exclusive scan of `totals`, with the axis in front so that each step is contiguous."""
     _, carries = lax.scan(
         lambda carry, total: (monoid.combine(carry, total), carry),
-        monoid.identity_like(tuple(lax.index_in_dim(t, 0, axis, False) for t in totals)),
+        monoid.identity_like(_take(totals, 0, axis)),
         tuple(jnp.moveaxis(t, axis, 0) for t in totals),
         reverse=reverse,
+        unroll=_at_most(totals[0].shape[axis], 2),
     )
     return tuple(jnp.moveaxis(c, 0, axis) for c in carries)
 
 
-def _interleave(parts: Arrays, axis: int) -> Array:
-    """`jnp.stack(parts, axis + 1)` by selection, which XLA vectorises where it does not a stack."""
-    stacked, *rest = (jnp.expand_dims(part, axis + 1) for part in parts)
-    shape = [len(parts) if d == axis + 1 else 1 for d in range(stacked.ndim)]
-    position = lax.broadcasted_iota(jnp.int32, shape, axis + 1)
+def _stack(parts: Arrays, axis: int) -> Array:
+    """`jnp.stack` by selection, which XLA vectorises where it does not a concatenation."""
+    stacked, *rest = (jnp.expand_dims(part, axis) for part in parts)
+    shape = [len(parts) if d == axis else 1 for d in range(stacked.ndim)]
+    position = lax.broadcasted_iota(jnp.int32, shape, axis)
     for k, part in enumerate(rest, start=1):
         stacked = jnp.where(position >= k, part, stacked)
     return stacked
+
+
+def _take(arrays: Arrays, index: int, axis: int) -> Arrays:
+    return tuple(lax.index_in_dim(a, index, axis, keepdims=False) for a in arrays)
+
+
+def _at_most(size: int, limit: int) -> bool:
+    """Symbolic sizes, which cannot be compared, count as large."""
+    return not export.is_symbolic_dim(size) and size <= limit
