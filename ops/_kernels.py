@@ -16,7 +16,7 @@ from ._scans import Arrays, Monoid, Scan
 def running_max(scan: Scan, x: Array, *, axis: int, reverse: bool) -> Array:
     """The maximum of each element and all earlier ones."""
     lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
-    maximum = Monoid(lambda a, b: (lax.max(a[0], b[0]),), (lowest,))
+    maximum = Monoid(_larger, _larger, (lowest,))
     return scan(maximum, (x,), axis=axis, reverse=reverse, exclusive=False)[0]
 
 
@@ -42,20 +42,29 @@ def spread(scan: Scan, tangent: Array, winners: Array, *, axis: int, reverse: bo
 def collect(scan: Scan, cotangent: Array, winners: Array, *, axis: int, reverse: bool) -> Array:
     """Sum each run's cotangents into its winner: the transpose of `spread`."""
     wide = cotangent.astype(jnp.float64 if cotangent.dtype == jnp.float64 else jnp.float32)
-    # Selecting, where a mask could multiply, keeps an infinity or NaN inside its own run.
-    losers = jnp.where(winners, 0, wide)
-    _, rest = scan(_RUN_SUM, (winners, losers), axis=axis, reverse=not reverse, exclusive=True)
+    _, rest = scan(_RUN_SUM, (winners, wide), axis=axis, reverse=not reverse, exclusive=True)
     return jnp.where(winners, wide + rest, 0).astype(cotangent.dtype)
 
 
+def _larger(earlier: Arrays, later: Arrays) -> Arrays:
+    return (lax.max(earlier[0], later[0]),)
+
+
+# The summaries below are pairs: whether a stretch holds a winner, and the value that leaves it.
+# They select, where a mask could multiply, so that an infinity or NaN stays inside its own run.
+
+
 def _keep_latest(earlier: Arrays, later: Arrays) -> Arrays:
-    return earlier[0] | later[0], lax.select(later[0], later[1], earlier[1])
+    return earlier[0] | later[0], jnp.where(later[0], later[1], earlier[1])
+
+
+def _add_until_winner(summary: Arrays, element: Arrays) -> Arrays:
+    return summary[0] | element[0], jnp.where(element[0], 0, summary[1] + element[1])
 
 
 def _add_or_restart(earlier: Arrays, later: Arrays) -> Arrays:
-    return earlier[0] | later[0], lax.select(later[0], later[1], earlier[1] + later[1])
+    return earlier[0] | later[0], jnp.where(later[0], later[1], earlier[1] + later[1])
 
 
-# Both act on pairs: whether a stretch holds a winner, and the value that leaves the stretch.
-_LATEST = Monoid(_keep_latest, (False, 0))
-_RUN_SUM = Monoid(_add_or_restart, (False, 0))
+_LATEST = Monoid(_keep_latest, _keep_latest, (False, 0))
+_RUN_SUM = Monoid(_add_until_winner, _add_or_restart, (False, 0))

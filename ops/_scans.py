@@ -22,10 +22,11 @@ _SMALL = 4096
 
 @dataclass(frozen=True)
 class Monoid:
-    """An associative `combine(earlier, later)` on tuples of arrays, and its neutral element."""
+    """How to summarise a stretch of elements. Elements and summaries are tuples of arrays."""
 
-    combine: Callable[[Arrays, Arrays], Arrays]
-    identity: tuple[bool | int | float, ...]
+    extend: Callable[[Arrays, Arrays], Arrays]  # a summary and the next element
+    combine: Callable[[Arrays, Arrays], Arrays]  # an earlier and a later summary; associative
+    identity: tuple[bool | int | float, ...]  # neutral as a summary and as an element
 
     def identity_like(self, arrays: Arrays) -> Arrays:
         return tuple(lax.full_like(a, i) for a, i in zip(arrays, self.identity, strict=True))
@@ -39,7 +40,7 @@ class Monoid:
 
 
 class Scan(Protocol):
-    """Combine each element with all earlier ones, or with `exclusive` only the earlier ones."""
+    """Summarise the axis up to each element; with `exclusive`, without that element."""
 
     def __call__(
         self, monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
@@ -50,7 +51,8 @@ def associative_scan(
     monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
     """A scan of logarithmic depth, for devices with many threads."""
-    scanned: Arrays = lax.associative_scan(monoid.combine, arrays, reverse=reverse, axis=axis)
+    singles = monoid.extend(monoid.identity_like(arrays), arrays)
+    scanned: Arrays = lax.associative_scan(monoid.combine, singles, reverse=reverse, axis=axis)
     shift = -1 if reverse else 1
     return monoid.pad(scanned, axis, shift, -shift) if exclusive else scanned
 
@@ -76,7 +78,7 @@ def _stepwise_scan(
         before, arrays = state
         at = (length - 1 - step if reverse else step).astype(jnp.uint32)
         here = tuple(lax.dynamic_index_in_dim(a, at, axis, keepdims=False) for a in arrays)
-        after = monoid.combine(before, here)
+        after = monoid.extend(before, here)
         updates = zip(arrays, before if exclusive else after, strict=True)
         return after, tuple(lax.dynamic_update_index_in_dim(a, u, at, axis) for a, u in updates)
 
@@ -102,8 +104,9 @@ def _tiled_scan(
 
     order = -1 if reverse else 1
     members = [_take(tiles, k, axis + 1) for k in range(tile)[::order]]
-    carries = _carry_along(monoid, functools.reduce(monoid.combine, members), axis, reverse)
-    prefixes = list(itertools.accumulate(members, monoid.combine, initial=carries))
+    totals = functools.reduce(monoid.extend, members, monoid.identity_like(members[0]))
+    carries = _carry_along(monoid, totals, axis, reverse)
+    prefixes = list(itertools.accumulate(members, monoid.extend, initial=carries))
     prefixes = prefixes[:-1] if exclusive else prefixes[1:]
 
     scanned = (_stack(parts, axis + 1) for parts in zip(*prefixes[::order], strict=True))
