@@ -28,10 +28,16 @@ def _define(name: str, *, boolean: bool = False) -> Primitive:
 
 
 def _result_type(boolean: bool, x: ShapedArray, *_: ShapedArray, axis: int, **params: str) -> Any:
-    if x.sharding.spec[axis] is not None:
+    if x.sharding.spec.partitions[axis] is not None:
         raise ValueError(
             f"Pooling to the {params['direction']} runs along axis {axis}, which is sharded in "
             f"{x.str_short()}. Use jax.sharding.reshard to shard the batch or channels instead."
+        )
+    # Only the linear primitives, which have no tie rule, may work on partial sums.
+    if x.sharding.spec.unreduced and "ties" in params:
+        raise ValueError(
+            f"Pooling needs whole values, but each device holds a partial sum of {x.str_short()}. "
+            "Use jax.sharding.reshard to finish the sum first."
         )
     return x.update(dtype=np.dtype(bool), weak_type=False) if boolean else x
 

@@ -17,7 +17,7 @@ Arrays = tuple[Array, ...]
 # Eight is the widest stride that LLVM vectorises with shuffles when the scanned axis is the last.
 _TILE = 8
 # Up to this many elements, a bare loop finishes in less time than it takes to wake a thread.
-_SMALL = 4096
+_SMALL = 1024
 
 
 @dataclass(frozen=True)

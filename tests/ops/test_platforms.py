@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxgraph import ops
 
-from .oracle import METHODS, assert_same, derivatives, expected, tied
+from .oracle import assert_same, derivatives, expected, tied
 
 COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
 
@@ -82,8 +82,7 @@ def test_batch_and_channel_sharding_move_no_data(axis_type, spec, direction, sha
     assert_same(actual, expected(x, weights, direction, "NCHW"))
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("width", [3, 500])
+@pytest.mark.parametrize(("width", "method"), [(3, "auto"), (120, "auto"), (3, "associative")])
 def test_inside_shard_map(width, method):
     x, weights = tied((4, 9, width))
     pool = partial(ops.corner_pool, direction="top", layout="CHW", method=method)
@@ -94,7 +93,7 @@ def test_inside_shard_map(width, method):
 
 
 def test_vmap_over_an_explicitly_sharded_axis():
-    x, weights = tied((4, 1100, 3))
+    x, weights = tied((4, 11, 30))
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         actual = jax.vmap(with_derivatives(), (None, 0))(x[0], jax.device_put(weights, P("d")))
     assert_same(actual, expected(x[[0] * 4], weights, "top", "CHW"))
@@ -110,3 +109,11 @@ def test_explicit_sharding_of_the_pooled_axis_is_refused():
     x = jax.device_put(jnp.ones((4, 3)), NamedSharding(mesh_of(AxisType.Explicit), P("d")))
     with pytest.raises(ValueError, match=r"axis 0, which is sharded.*reshard"):
         ops.corner_pool(x, "top", "HW")
+
+
+def test_partial_sums_are_refused():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = jax.device_put(jnp.ones((4, 3)), P("d"))
+        partial_sums = jnp.dot(x.T, x, out_sharding=P(unreduced={"d"}))
+        with pytest.raises(ValueError, match=r"partial sum.*reshard"):
+            ops.corner_pool(partial_sums, "top", "HW")

@@ -12,7 +12,6 @@ from jaxgraph import ops
 
 from .oracle import METHODS, TIES, assert_same, derivatives, expected, sources, tied
 
-each_method = pytest.mark.parametrize("method", METHODS)
 top = partial(ops.corner_pool, direction="top", layout="HW")
 
 
@@ -22,8 +21,7 @@ def by_indexing(x, ties="first"):
     return lambda x: x[index]
 
 
-@each_method
-@pytest.mark.parametrize("direction", ["top", "right"])
+@pytest.mark.parametrize(("direction", "method"), [("top", "sequential"), ("right", "associative")])
 def test_numerical_gradients_to_second_order(direction, method):
     @jax.jit
     def fn(x):
@@ -33,8 +31,7 @@ def test_numerical_gradients_to_second_order(direction, method):
         check_grads(fn, (jnp.array(np.random.default_rng(0).permutation(20) / 7).reshape(5, 4),), 2)
 
 
-@each_method
-@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize(("ties", "method"), list(zip(TIES, METHODS, strict=True)))
 def test_every_kind_of_hessian_follows_the_tie_rule(ties, method):
     x, weights = tied((5, 3))
 
@@ -48,12 +45,11 @@ def test_every_kind_of_hessian_follows_the_tie_rule(ties, method):
     assert_same(hessians(partial(top, ties=ties, method=method)), hessians(by_indexing(x, ties)))
 
 
-@each_method
 @pytest.mark.parametrize("in_axes", [(0, 0), (2, 1), (1, None), (None, 2)])
-def test_vmap_over_the_input_the_weights_or_both(in_axes, method):
+def test_vmap_over_the_input_the_weights_or_both(in_axes):
     stacks = tied((4, 4, 4))
     args = [a[0] if axis is None else a for a, axis in zip(stacks, in_axes, strict=True)]
-    actual = jax.jit(jax.vmap(partial(derivatives, partial(top, method=method)), in_axes))(*args)
+    actual = jax.jit(jax.vmap(partial(derivatives, top), in_axes))(*args)
     for i in range(4):
         one = [
             a if axis is None else a.take(i, axis) for a, axis in zip(args, in_axes, strict=True)

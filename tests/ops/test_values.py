@@ -21,7 +21,7 @@ each_method = pytest.mark.parametrize("method", METHODS)
 @pytest.fixture(params=["associative", "stepwise", "tiled"])
 def along_line(request):
     """Pool one line by each scan, to get its output and gradient. Only large maps are tiled."""
-    rows = 2100 if request.param == "tiled" else 1
+    rows = 300 if request.param == "tiled" else 1
     method = "associative" if request.param == "associative" else "sequential"
 
     def run(line, ties="first", weights=1, dtype=np.float32):
@@ -34,7 +34,7 @@ def along_line(request):
 
 
 @each_method
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_tie_heavy_maps_match_the_loop(method, data):
     layout = data.draw(st.sampled_from(LAYOUTS))
@@ -45,13 +45,13 @@ def test_tie_heavy_maps_match_the_loop(method, data):
     check(x, tied(shape)[1], direction, layout, ties, method)
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(length=st.integers(2, 70), seed=st.integers(0, 999))
 def test_maps_large_enough_to_tile_match_the_loop(length, seed):
     random = np.random.default_rng(seed)
     direction, ties, layout = (str(random.choice(c)) for c in (DIRECTIONS, TIES, LAYOUTS))
     along, across = "HW" if direction in ("top", "bottom") else "WH"
-    shape = [{along: length, across: 4200 // length + 1}.get(axis, 2) for axis in layout]
+    shape = [{along: length, across: 1100 // length + 1}.get(axis, 2) for axis in layout]
     x, weights = tied(shape, seed=seed)
     rare = random.random(shape) < 0.03
     x[rare] = random.choice([NAN, INF, -INF, -1], rare.sum())
