@@ -7,7 +7,7 @@ Everything runs on JAX's default device, so the same command serves a CPU and a 
 
 import argparse
 import importlib.util
-import math
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -77,6 +77,14 @@ def torch_both_ways(direction: str, layout: str, x: Array, cotangent: Array) -> 
     return run
 
 
+def settled_medians(runs: dict[str, Run], rounds: int) -> dict[str, float]:
+    """Pause before each run, or it pays for the one before to free its large temporaries."""
+    turns = {}
+    for name, run in runs.items():
+        turns |= {f"before {name}": partial(time.sleep, 0.03), name: run}
+    return median_seconds(turns, rounds=rounds, warmup=1)
+
+
 def saved_share(pool: Pool, x: Array) -> float:
     """Bytes kept for the backward pass, as a share of the input's."""
     kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(pool, x)[1], x))
@@ -111,7 +119,7 @@ def usual(options: argparse.Namespace) -> None:
             }
             if torch_run := torch_both_ways(direction, layout, x, cotangent):
                 runs["torch"] = torch_run
-            t = median_seconds(runs, rounds=options.rounds, warmup=1)
+            t = settled_medians(runs, options.rounds)
             row(
                 *(layout, direction, t["forward"] * 1e3, t["both"] * 1e3, t["forward"] / t["add"]),
                 t["lax"] / t["both"],
@@ -129,15 +137,16 @@ def sizes(options: argparse.Namespace) -> None:
     cases = [(layout, size) for size in (large, small) for layout in options.layouts]
     for layout, size in [*cases, ("HW", small)]:
         x, cotangent = inputs(layout, size)
-        # Short runs are noisier, and cheap to repeat.
-        rounds = options.rounds * min(50, math.prod(USUAL.values()) // x.size)
         cells = []
         for direction in DIRECTIONS:
             pools = {"ours": options.pool(direction, layout), "lax": cummax(direction, layout)}
             ratios = []
             for timed in (partial(forward, x=x), partial(both_ways, x=x, cotangent=cotangent)):
                 runs = {name: timed(pool) for name, pool in pools.items()}
-                t = median_seconds(runs, rounds=rounds, warmup=1)
+                if size is large:
+                    t = settled_medians(runs, options.rounds)
+                else:
+                    t = median_seconds(runs, rounds=50 * options.rounds, warmup=10)
                 ratios.append(f"{t['lax'] / t['ours']:.2f}")
             cells.append(", ".join(ratios))
         row(layout, " x ".join(map(str, x.shape)), *cells)
@@ -158,7 +167,7 @@ def growth(options: argparse.Namespace) -> None:
                 runs["add" + size] = forward(lambda x: x + 1, x)
                 runs["forward" + size] = forward(pool, x)
                 runs["both" + size] = both_ways(pool, x, cotangent)
-            t = median_seconds(runs, rounds=max(3, options.rounds // 3), warmup=1)
+            t = settled_medians(runs, max(3, options.rounds // 3))
             ratios = (t[name + "10"] / t[name + "1"] for name in ("add", "forward", "both"))
             row(layout, direction, grown, *ratios)
 

@@ -4,7 +4,7 @@ None reshapes or slices any other axis, so sharding along those moves no data.
 """
 
 import functools
-import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,6 +18,8 @@ Arrays = tuple[Array, ...]
 _TILE = 8
 # Up to this many elements, a bare loop finishes in less time than it takes to wake a thread.
 _SMALL = 1024
+# Past this many contiguous elements after the scanned axis, those fill the vector lanes instead.
+_NARROW = 15
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,16 @@ def sequential_scan(
     monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
     """A scan that carries its result along the axis in a loop, for devices with few threads."""
-    scan = _stepwise_scan if _at_most(arrays[0].size, _SMALL) else _tiled_scan
+    # An exclusive scan reads what it has overwritten, so in a bare loop XLA copies at every step.
+    if not exclusive and _at_most(arrays[0].size, _SMALL):
+        return _stepwise_scan(monoid, arrays, axis, reverse)
     # XLA does not always vectorise float16 arithmetic on CPU.
     wide = tuple(a.astype(jnp.float32) if a.dtype == jnp.float16 else a for a in arrays)
-    scanned = scan(monoid, wide, axis=axis, reverse=reverse, exclusive=exclusive)
+    scanned = _tiled_scan(monoid, wide, axis, reverse, exclusive)
     return tuple(s.astype(a.dtype) for s, a in zip(scanned, arrays, strict=True))
 
 
-def _stepwise_scan(
-    monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
-) -> Arrays:
+def _stepwise_scan(monoid: Monoid, arrays: Arrays, axis: int, reverse: bool) -> Arrays:
     """Overwrite one slice after another."""
     length = arrays[0].shape[axis]
 
@@ -79,7 +81,7 @@ def _stepwise_scan(
         at = (length - 1 - step if reverse else step).astype(jnp.uint32)
         here = tuple(lax.dynamic_index_in_dim(a, at, axis, keepdims=False) for a in arrays)
         after = monoid.extend(before, here)
-        updates = zip(arrays, before if exclusive else after, strict=True)
+        updates = zip(arrays, after, strict=True)
         return after, tuple(lax.dynamic_update_index_in_dim(a, u, at, axis) for a, u in updates)
 
     start = monoid.identity_like(_take(arrays, 0, axis))
@@ -88,7 +90,7 @@ def _stepwise_scan(
 
 
 def _tiled_scan(
-    monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
+    monoid: Monoid, arrays: Arrays, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
     """Total each tile, carry the totals along in a loop, then finish every tile from its carry.
 
@@ -106,10 +108,11 @@ def _tiled_scan(
     members = [_take(tiles, k, axis + 1) for k in range(tile)[::order]]
     totals = functools.reduce(monoid.extend, members, monoid.identity_like(members[0]))
     carries = _carry_along(monoid, totals, axis, reverse)
-    prefixes = list(itertools.accumulate(members, monoid.extend, initial=carries))
-    prefixes = prefixes[:-1] if exclusive else prefixes[1:]
 
-    scanned = (_stack(parts, axis + 1) for parts in zip(*prefixes[::order], strict=True))
+    # For each place in a tile, how many of the tile's members its result takes in.
+    place = lax.broadcasted_iota(jnp.int32, tiles[0].shape, axis + 1)
+    needed = (tile - 1 - place if reverse else place) + int(not exclusive)
+    scanned = _finish_tiles(monoid, carries, members[:-1] if exclusive else members, needed, axis)
     return monoid.pad(tuple(s.reshape(shape) for s in scanned), axis, 0, -excess)
 
 
@@ -125,14 +128,27 @@ def _carry_along(monoid: Monoid, totals: Arrays, axis: int, reverse: bool) -> Ar
     return tuple(jnp.moveaxis(c, 0, axis) for c in carries)
 
 
-def _stack(parts: Arrays, axis: int) -> Array:
-    """`jnp.stack` by selection, which XLA vectorises where it does not a concatenation."""
-    stacked, *rest = (jnp.expand_dims(part, axis) for part in parts)
-    shape = [len(parts) if d == axis else 1 for d in range(stacked.ndim)]
-    position = lax.broadcasted_iota(jnp.int32, shape, axis)
-    for k, part in enumerate(rest, start=1):
-        stacked = jnp.where(position >= k, part, stacked)
-    return stacked
+def _finish_tiles(
+    monoid: Monoid, carries: Arrays, members: list[Arrays], needed: Array, axis: int
+) -> Arrays:
+    """Fill the tiles by selection, which XLA vectorises where it does not a concatenation."""
+
+    def repeat(arrays: Arrays) -> Arrays:
+        return tuple(jnp.broadcast_to(jnp.expand_dims(a, axis + 1), needed.shape) for a in arrays)
+
+    # Both branches give the same numbers. Each is the form that runs faster for its shapes.
+    narrow = _at_most(math.prod(needed.shape[axis + 2 :]), _NARROW)
+    prefix, filled = carries, repeat(carries)
+    for taken, member in enumerate(members, start=1):
+        if narrow:
+            prefix = monoid.extend(prefix, member)
+            longer = repeat(prefix)
+        else:
+            longer = monoid.extend(filled, repeat(member))
+        filled = tuple(
+            jnp.where(needed >= taken, *pair) for pair in zip(longer, filled, strict=True)
+        )
+    return filled
 
 
 def _take(arrays: Arrays, index: int, axis: int) -> Arrays:

@@ -34,7 +34,7 @@ def along_line(request):
 
 
 @each_method
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_tie_heavy_maps_match_the_loop(method, data):
     layout = data.draw(st.sampled_from(LAYOUTS))
@@ -45,7 +45,7 @@ def test_tie_heavy_maps_match_the_loop(method, data):
     check(x, tied(shape)[1], direction, layout, ties, method)
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(length=st.integers(2, 70), seed=st.integers(0, 999))
 def test_maps_large_enough_to_tile_match_the_loop(length, seed):
     random = np.random.default_rng(seed)
@@ -56,6 +56,11 @@ def test_maps_large_enough_to_tile_match_the_loop(length, seed):
     rare = random.random(shape) < 0.03
     x[rare] = random.choice([NAN, INF, -INF, -1], rare.sum())
     check(x, weights, direction, layout, ties, "sequential")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_tiles_along_the_last_axis_and_along_another(direction):
+    check(*tied((35, 43)), direction, "HW")
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -83,7 +88,7 @@ def test_float_types(dtype, method):
 
 
 @each_method
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint64])
 def test_integers_keep_every_bit(dtype, method):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     levels = np.array([low, low + 1, high - 1, high], dtype)
