@@ -141,4 +141,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the text's letters.
     main()

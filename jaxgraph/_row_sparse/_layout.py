@@ -118,5 +118,7 @@ def describe(array: RowSparse) -> str:
         with jax.ensure_compile_time_eval():
             stored = np.asarray(array.indices)
         stored = stored[stored != array.shape[0]]
-        parts.append("rows=" + np.array2string(stored, separator=", ", threshold=8))
+        parts.append(
+            "rows=" + np.array2string(stored, separator=", ", threshold=8, formatter={"int": str})
+        )
     return f"RowSparse({', '.join(parts)})"

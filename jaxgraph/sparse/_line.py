@@ -7,6 +7,8 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
 Result = TypeVar("Result")
+# Stands for the line in a message until `naming_the_caller` fills it in.
+CALLER = "the calling line"
 
 
 def naming_the_caller(tracing: Callable[..., Result], *args: Any) -> Result:
@@ -14,5 +16,5 @@ def naming_the_caller(tracing: Callable[..., Result], *args: Any) -> Result:
     try:
         return tracing(*args)
     except GraphError as error:
-        error.args = (error.args[0].replace(short(""), short(current_line()), 1),)
+        error.args = (error.args[0].replace(CALLER, short(current_line()), 1),)
         raise

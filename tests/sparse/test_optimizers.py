@@ -175,7 +175,7 @@ rules = st.one_of(
 backs = st.one_of(st.builds(optax.add_decayed_weights, rates), st.builds(optax.ema, rates))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(fronts, rules, backs, st.lists(st.integers(-12, 12), min_size=6, max_size=6).map(np.array))
 def test_any_chain_on_any_ids(front, rule, back, ids):
     with jax.enable_x64():

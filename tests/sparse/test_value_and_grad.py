@@ -182,6 +182,12 @@ def test_a_table_with_another_use_is_dense_with_a_note(reason):
     check_gradient(loss, TABLE, IDS, sparse_tables=0)
 
 
+def test_a_table_returned_as_aux_is_dense_with_a_note():
+    fn = sparse.value_and_grad(lambda table: (table[IDS].sum(), table), has_aux=True)
+    assert "returns the whole table" in str(fn.report(TABLE))
+    assert not is_row_sparse(fn(TABLE)[1])
+
+
 def test_effects_run_once():
     calls = []
 
