@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgraph._core.trace import check_callable
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.fence import fenced
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 
@@ -47,16 +49,18 @@ class ValueAndGrad:
         traced, skeleton, trained = self._trace(args, kwargs)
         tables = traced.tables
 
-        def read(table: int, ids: Array) -> Array:
+        def read(table: int, ids: Array) -> tuple[Array, Array]:
             array = trained[table]
-            if isinstance(array, RowSparse):
-                return array[ids]
-            return jnp.asarray(array).at[ids].get(mode="clip")
+            return (array[ids], ids) if isinstance(array, RowSparse) else _read(array, ids)
 
         dense = [None if number in tables else as_dense(x) for number, x in enumerate(trained)]
-        loss = traced.on_rows(tables, dense, read)
-        reads = {table: loss.reads(table) for table in tables}
-        result, grads = loss.value_and_grad({t: read(t, ids) for t, (ids, _) in reads.items()})
+        loss = traced.on_rows(tables, dense, lambda table, ids: read(table, ids)[0])
+        rows, reads = {}, {}
+        for table in tables:
+            ids, has_gradient = loss.reads(table)
+            rows[table], ids = read(table, ids)
+            reads[table] = ids, has_gradient
+        result, grads = loss.value_and_grad(rows)
         leaves: list[Any] = [grads[number] for number in range(len(trained))]
         for table, (ids, has_gradient) in reads.items():
             shape, dtype = trained[table].shape, traced.dtype_of(table)
@@ -90,3 +94,11 @@ class ValueAndGrad:
         skeleton, trained, carried = Skeleton.split(tuple(args[n] for n in positions), names)
         traced = naming_the_caller(TracedLoss, loss, self._has_aux, skeleton, trained, carried)
         return traced, skeleton, trained
+
+
+@jax.jit
+def _read(table: Array, ids: Array) -> tuple[Array, Array]:
+    """The rows, and ids that depend on the read, so that the caller can update in place."""
+    # A count taken from the ids would make vmap give every example its own copy of the table.
+    count = (table[(slice(1),) * table.ndim] == 0).sum()
+    return fenced(lambda: (table.at[ids].get(mode="clip"), ids), count)

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxgraph import GraphError, optim
+from jaxgraph import GraphError, optim, sparse
 from jaxgraph.sparse import RowSparse
 
 PARAMS = {"a": jnp.arange(10.0).reshape(5, 2), "b": jnp.ones((5, 2)), "dense": jnp.ones((5, 2))}
@@ -66,9 +66,14 @@ def test_an_optimizer_that_is_not_row_wise_is_refused(inner):
         tx.update(RowSparse(jnp.ones((5, 2)), [0] * 5, table.shape), tx.init(table), table)
 
 
-def test_nothing_table_sized_is_allocated():
-    tx, table = optim.lazy(optax.adamw(0.1)), jax.ShapeDtypeStruct((10**6, 8), "float32")
-    grad = RowSparse(jnp.ones((2, 8)), [5, 3], table.shape)
-    compiled = jax.jit(step, static_argnums=0, donate_argnums=(1, 2))
-    compiled = compiled.lower(tx, table, jax.eval_shape(tx.init, table), grad).compile()
+@pytest.mark.parametrize("power", [1, 2])
+def test_nothing_table_sized_is_allocated(power):
+    tx, table = optim.lazy(optax.adam(0.1)), jax.ShapeDtypeStruct((10**6, 8), "float32")
+
+    def train(table, state, ids):
+        loss, grad = sparse.value_and_grad(lambda table: jnp.sum(table[ids] ** power))(table)
+        return step(tx, table, state, grad), loss
+
+    arguments = table, jax.eval_shape(tx.init, table), jnp.array([5, 3])
+    compiled = jax.jit(train, donate_argnums=(0, 1)).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
