@@ -33,7 +33,7 @@ def fenced(read: Callable[[], Result], count: Array) -> Result:
 
 
 def prefetch(tables: Sequence[Array], ids: Array) -> Array:
-    """Load the rows `ids` into the CPU's cache. Add the result, 0 or 1, to a fence's count.
+    """Load the rows `ids` into the CPU's cache. Make the real read depend on the result, 0 or 1.
 
     XLA's gather waits for each row's cache misses in turn. Reading one number from each cache
     line lets the misses overlap, which makes the two reads together about twice as fast as one.

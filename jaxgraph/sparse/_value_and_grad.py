@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgraph._core.trace import check_callable
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 
@@ -99,6 +99,7 @@ class ValueAndGrad:
 @jax.jit
 def _read(table: Array, ids: Array) -> tuple[Array, Array]:
     """The rows, and ids that depend on the read, so that the caller can update in place."""
+    ids += prefetch([table], ids) // 2  # Adds zero, and makes the read wait for the prefetch.
     # A count taken from the ids would make vmap give every example its own copy of the table.
     count = (table[(slice(1),) * table.ndim] == 0).sum()
     return fenced(lambda: (table.at[ids].get(mode="clip"), ids), count)
