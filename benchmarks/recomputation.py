@@ -166,9 +166,8 @@ def planning() -> None:
     lowered = jax.jit(jax.grad(loss)).lower(*args)
     start = time.perf_counter()
     lowered.compile()
-    print(
-        f"1,000 layers: tracing and planning {planned:.2f} s, compiling {time.perf_counter() - start:.2f} s"
-    )
+    compiled = time.perf_counter() - start
+    print(f"1,000 layers: tracing and planning {planned:.2f} s, compiling {compiled:.2f} s")
 
 
 def main() -> None:

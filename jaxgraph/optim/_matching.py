@@ -89,6 +89,7 @@ def _checked(value: Any, name: str, where: str) -> float:
     number = value.item() if is_scalar and not isinstance(value, jax.core.Tracer) else value
     if not MULTIPLIER.accepts(number):
         raise GraphError(
-            f"{where}: the multiplier of {name!r} is {value!r}. It must be {MULTIPLIER.description}."
+            f"{where}: the multiplier of {name!r} is {value!r}. "
+            f"It must be {MULTIPLIER.description}."
         )
     return float(number)

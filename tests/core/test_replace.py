@@ -140,7 +140,7 @@ def test_bad_regions():
 def test_attributes_reach_bodies_and_survive_tracing_again():
     graph = jg.trace(lambda x: jax.checkpoint(jnp.sin)(-x), X)
     _, checkpoint, sin = graph.walk()
-    marked = graph.with_attrs({checkpoint: {"a": "x/@é", "b": 1}, sin: {"b": 2.5}})
+    marked = graph.with_attrs({checkpoint: {"__a__": "x/@é", "__b__": 1}, sin: {"__b__": 2.5}})
     for seen in (marked, jg.trace(marked, X)):
         assert [dict(node.attrs) for node in seen.walk()] == [
             {},
@@ -148,4 +148,4 @@ def test_attributes_reach_bodies_and_survive_tracing_again():
             {"a": "x/@é", "b": 2.5},
         ]
     with pytest.raises(jg.GraphError, match="string, number"):
-        graph.with_attrs({sin: {"a": [1]}})
+        graph.with_attrs({sin: {"__a__": [1]}})

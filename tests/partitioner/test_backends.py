@@ -86,7 +86,7 @@ def test_what_review_keeps_is_checked_for_size():
 
 
 def test_annotating_makes_no_region_and_a_later_pass_can_select_on_it():
-    mark = Backend("mark", by_op("exp", "cos"), annotate=lambda region: {"part": region.name})
+    mark = Backend("mark", by_op("exp", "cos"), annotate=lambda region: {"__part__": region.name})
     graph = split(mark)(jg.trace(chain, X))
     assert not graph.regions
     assert [node.attrs.get("part") for node in graph.nodes] == ["mark_0", None, None, "mark_1"]

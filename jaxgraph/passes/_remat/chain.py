@@ -68,8 +68,8 @@ class Chain:
         return int(self._need(depth)[0, -1]) + self.working
 
     def comfortable_need(self) -> int:
-        """Near the least with one recomputation. The last tenth would cost much and save little."""
-        return min(int(1.1 * self.need(1)), self.need(0))
+        """Near the least with one recomputation. The very least can cost much more work."""
+        return min(int(1.03 * self.need(1)), self.need(0))
 
     def plan(self, budget: float) -> list[Span]:
         """The spans to recompute: as shallow as fits, and then with the longest last span."""

@@ -71,8 +71,8 @@ def _choose_and_cut(graph: Graph, budget: float | None) -> Graph:
         else:
             raise GraphError(
                 f"The function called at {short(current_line())} cannot fit its backward pass in "
-                f"budget={budget:,.0f} bytes. The least that it can reach is about {least:,} bytes. "
-                "Raise the budget, or use a smaller batch."
+                f"budget={budget:,.0f} bytes. The least that it can reach is about {least:,} "
+                "bytes. Raise the budget, or use a smaller batch."
             )
     spans = option.chain.plan(target)
     chunked = {p: chunking.sizes for p, chunking in option.chunkings.items() if chunking.sizes}

@@ -59,12 +59,12 @@ def recompute_spans(graph: Graph, spans: Sequence[Span]) -> Graph:
         spans = [inner for span in spans for inner in span.inner]
     for spans in reversed(rounds):
         # A region runs where its first node did, so each span's nodes stay together.
-        places = [position_of[node] for node in graph.nodes]
         owner = {p: i for i, span in enumerate(spans) for p in range(span.start, span.stop)}
+        owners = [owner.get(position_of[node]) for node in graph.nodes]
         groups = []
-        for index, run in itertools.groupby(enumerate(places), lambda item: owner.get(item[1])):
+        for index, run in itertools.groupby(range(len(owners)), owners.__getitem__):
             if index is not None:
-                now = [position for position, _ in run]
+                now = list(run)
                 groups += pieces(graph, range(now[0], now[-1] + 1), _is_free(graph))
         graph = recompute(graph, groups)
         for node in graph.nodes:

@@ -1,0 +1,169 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import jaxgraph as jg
+from jaxgraph import optim, sparse
+
+PARAMS = {"encoder": {"kernel": jnp.ones(2), "bias": jnp.ones(2)}, "head": [jnp.ones(2)]}
+X = jnp.ones(2)
+
+
+def factors(params, *args, **kwargs):
+    tx = optim.scale_by_lr_mult(*args, **kwargs)
+    ones = jax.tree.map(jnp.ones_like, params)
+    return [
+        float(x.ravel()[0]) for x in jax.tree.leaves(jax.jit(tx.update)(ones, tx.init(params))[0])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("multipliers", "expected"),
+    [
+        (0.5, [0.5, 0.5, 0.5]),
+        ({"encoder": 2}, [2, 2, 1]),
+        ({"encoder": {"bias": 0, "kernel": None}, "head": 3}, [0, 1, 3]),
+        ({"*": 2, "*/bias": 0, "head/0": np.float32(4)}, [0, 2, 4]),
+    ],
+)
+def test_prefixes_and_patterns(multipliers, expected):
+    assert factors(PARAMS, multipliers) == expected
+
+
+@pytest.mark.parametrize(
+    ("multipliers", "message"),
+    [
+        ({"encodr": 2}, "'encodr' matches no parameter. Did you mean 'encoder'"),
+        ({"encoder": {"bias": 1}, "head": 1}, "not a prefix"),
+        ({"head": -1}, "'head/0' is -1"),
+    ],
+)
+def test_bad_multipliers(multipliers, message):
+    with pytest.raises(jg.GraphError, match=message):
+        optim.scale_by_lr_mult(multipliers).init(PARAMS)
+
+
+def test_adam_steps_differ_tenfold_and_zero_freezes_even_a_nan():
+    tx = optax.chain(optax.adamw(0.1), optim.scale_by_lr_mult({"*/kernel": 0.1, "head": 0}))
+    grads = {**PARAMS, "head": [X * jnp.nan]}
+    steps, _ = tx.update(grads, tx.init(PARAMS), PARAMS)
+    np.testing.assert_allclose(steps["encoder"]["bias"], 10 * steps["encoder"]["kernel"], rtol=1e-6)
+    np.testing.assert_array_equal(optax.apply_updates(PARAMS, steps)["head"][0], X)
+
+
+@pytest.mark.parametrize("rate", [0.1, optax.linear_schedule(0.1, 0.0, 4)])
+def test_decay_is_optaxs_times_the_multiplier(rate):
+    ours = optim.add_decayed_weights(rate, {"*/bias": 0, "head": 2})
+    state = ours.init(PARAMS)
+    for step in range(2):
+        updates, state = ours.update(PARAMS, state, PARAMS)
+        now = rate(step) if callable(rate) else rate
+        np.testing.assert_allclose(
+            [x[0] for x in jax.tree.leaves(updates)], [1, 1 + now, 1 + 2 * now]
+        )
+    with pytest.raises(jg.GraphError, match="needs the parameters"):
+        ours.update(PARAMS, state)
+
+
+def test_a_pattern_may_name_what_optax_masks_out():
+    tx = optax.masked(
+        optim.scale_by_lr_mult({"head": 2, "encoder": 3}), {"encoder": False, "head": True}
+    )
+    assert [x[0] for x in jax.tree.leaves(tx.update(PARAMS, tx.init(PARAMS))[0])] == [1, 1, 2]
+
+
+def marked_loss(params, x):
+    cast = jax.tree.map(lambda p: p.astype(jnp.bfloat16), params)
+
+    def step(h, _):
+        with jg.annotate(lr_mult=0.5):
+            return h * cast["encoder"]["kernel"] + cast["head"][0] * 0, None
+
+    with jg.annotate(lr_mult=0.25, wd_mult=0):
+        x = jax.lax.scan(step, x + params["encoder"]["bias"], length=2)[0]
+    return x.sum() + sum((p**2).sum() for p in jax.tree.leaves(params))
+
+
+def test_marks_reach_parameters_through_casts_and_loops_and_settings_beat_them():
+    graph = jg.trace(marked_loss, PARAMS, X)
+    marks = graph.multipliers("lr_mult")
+    assert marks == {"encoder": {"bias": 0.25, "kernel": 0.5}, "head": [0.5]}
+    assert jax.tree.leaves(graph.multipliers("__wd_mult__")) == [0, 0, 0]
+    assert factors(PARAMS, marks) == [0.25, 0.5, 0.5]
+    assert factors(PARAMS, {"head": 1}, defaults=marks) == [0.25, 0.5, 1]
+
+
+def test_two_marks_on_one_parameter():
+    def loss(params):
+        return sum(jg.annotate(lr_mult=n)(jnp.sin)(params["w"]) for n in (1, 2))
+
+    graph = jg.trace(loss, {"w": X})
+    with pytest.raises(
+        jg.GraphError, match=r"args\[0\]\['w'\] is used under lr_mult=1 at .* and lr_mult=2"
+    ):
+        graph.multipliers("lr_mult")
+    with pytest.raises(jg.GraphError, match="Choose lr_mult"):
+        graph.multipliers("lr")
+    with pytest.raises(jg.GraphError, match="argnum=1"):
+        graph.multipliers("lr_mult", 1)
+
+
+def test_flax_and_equinox():
+    slow, key = jg.annotate(lr_mult=0.5), jax.random.key(0)
+
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(2)(slow(linen.Dense(2).__call__)(x))
+
+    params = Net().init(key, X)
+    marks = jg.trace(Net().apply, params, X).multipliers("lr_mult")
+    assert factors(params, {"*/bias": 0}, defaults=marks) == [0, 1, 0, 0.5]
+
+    model = eqx.nn.MLP(2, 2, 2, 1, key=key)
+    graph = jg.trace(
+        lambda m, x: m.layers[1](m.activation(slow(m.layers[0].__call__)(x))), model, X
+    )
+    params = eqx.filter(model, eqx.is_array)
+    assert factors(params, {"layers/1/bias": 2}, defaults=graph.multipliers("lr_mult")) == [
+        0.5,
+        0.5,
+        1,
+        2,
+    ]
+
+    graphdef, state = nnx.split(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    graph = jg.trace(slow(lambda s, x: nnx.merge(graphdef, s)(x)), state, X)
+    assert factors(state, {"bias": 0}, defaults=graph.multipliers("lr_mult")) == [0, 0.5]
+
+
+@pytest.mark.parametrize("lr_mult", [0, 0.3])
+def test_the_trainer_stays_sparse(lr_mult):
+    def loss(params, ids):
+        return ((params["table"][ids] @ params["w"] - 1) ** 2).sum()
+
+    params = {"table": jax.random.normal(jax.random.key(0), (50, 2)), "w": X}
+    tx = optax.chain(
+        optax.scale_by_adam(),
+        optim.add_decayed_weights(0.1, {"table": 0.5}),
+        optax.scale_by_learning_rate(0.01),
+        optim.scale_by_lr_mult({"table": lr_mult}),
+    )
+
+    @jax.jit
+    def dense_step(params, state, ids):
+        updates, state = tx.update(jax.grad(loss)(params, ids), state, params)
+        return optax.apply_updates(params, updates), state
+
+    batches = np.random.default_rng(0).integers(0, 50, (20, 3))
+    trainer = sparse.Trainer(loss, tx)
+    state, dense = trainer.init(params, batches[0]), (params, tx.init(params))
+    for ids in batches:
+        state, dense = trainer.step(state, ids)[0], dense_step(*dense, ids)
+    assert list(trainer.report(state).sparse) == ["params['table']"]
+    jg.verify(lambda: dense[0], lambda: trainer.params(state), rtol=1e-5)
+    assert np.array_equal(trainer.params(state)["table"], params["table"]) == (lr_mult == 0)
