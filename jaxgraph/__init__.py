@@ -1,6 +1,6 @@
 """A functional graph compiler for JAX."""
 
-from . import optim, partition, passes
+from . import ops, optim, partition, passes, sparse
 from ._attrs import annotate
 from ._core import Graph, Node, Note, Region, trace
 from ._errors import GraphError, MismatchError
@@ -16,10 +16,12 @@ __all__ = [
     "Note",
     "Region",
     "annotate",
+    "ops",
     "optim",
     "optimize_for",
     "partition",
     "passes",
+    "sparse",
     "trace",
     "transform",
     "verify",
