@@ -22,21 +22,20 @@ def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     return ((prediction - y) ** 2).mean()
 
 
-def train(fn: Callable[..., Any], params: Any, batch: Any, steps: int) -> Any:
-    graph = jg.trace(loss, params, *batch)
-    tx = optax.chain(
+def optimizer(graph: jg.Graph) -> optax.GradientTransformation:
+    return optax.chain(
         optax.scale_by_adam(),
         optim.add_decayed_weights(0.01, graph.multipliers("wd_mult")),
         optax.scale_by_learning_rate(0.02),
         optim.scale_by_lr_mult(graph.multipliers("lr_mult")),
     )
-    state = tx.init(params)
-    for step in range(steps):  # Not jitted: one jit cannot span devices in this way.
-        value, grads = jax.value_and_grad(fn)(params, *batch)
-        updates, state = tx.update(grads, state, params)
-        params = optax.apply_updates(params, updates)
-        if step % 50 == 0 or step == steps - 1:
-            print(f"  step {step:3}  loss {value:.5f}")
+
+
+def train(step: Callable[..., Any], steps: int, params: Any, state: Any, *batch: Any) -> Any:
+    for index in range(steps):
+        params, state, value = step(params, state, *batch)
+        if index % 50 == 0 or index == steps - 1:
+            print(f"  step {index:3}  loss {value:.5f}")
     return params
 
 
@@ -46,16 +45,24 @@ def compare(steps: int) -> float:
     shapes = {"encoder": (8, 32), "decoder": (32, 1), "bias": (1,)}
     params = {name: jnp.asarray(random.normal(size=shape) / 4) for name, shape in shapes.items()}
     x = jnp.asarray(random.normal(size=(256, 8)))
-    batch = x, jnp.sin(x[:, :1]) + x[:, 1:2]
+    y = jnp.sin(x[:, :1]) + x[:, 1:2]
+    tx = optimizer(jg.trace(loss, params, x, y))
+
+    def step(params: Any, state: Any, x: jax.Array, y: jax.Array) -> Any:
+        value, grads = jax.value_and_grad(loss)(params, x, y)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
 
     print("One device")
-    expected = train(loss, params, batch, steps)
+    expected = train(jax.jit(step), steps, params, tx.init(params), x, y)
 
+    # The marks survive grad, and the optimizer's nodes follow the gradients.
     first, second = jax.devices("cpu")[:2]
-    placed = jg.transform(loss, passes.place({"encoder": first, "decoder": second}))
-    params, *batch_there = passes.place_arguments(placed, params, *batch)
-    print("Two devices:", ", ".join(f"{name} on {p.device}" for name, p in params.items()))
-    actual = train(placed, params, batch_there, steps)
+    placed = jg.transform(step, passes.place({"encoder": first, "decoder": second}))
+    arguments = passes.place_arguments(placed, params, tx.init(params), x, y)
+    print("Two devices")
+    actual = train(placed, steps, *arguments)
+    print(", ".join(f"{name} is on {array.device}" for name, array in actual.items()))
     return max(np.abs(np.subtract(actual[name], expected[name])).max() for name in shapes)
 
 

@@ -1,10 +1,13 @@
 """Finding the user's line in what JAX records about an equation."""
 
 import functools
+import itertools
 import os
 import site
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from inspect import currentframe
+from traceback import walk_stack
 
 import jax
 from jax.extend import source_info_util
@@ -29,24 +32,30 @@ def nested(outer: SourceInfo, inner: SourceInfo) -> SourceInfo:
 
 def user_line(records: Iterable[SourceInfo]) -> str:
     """`file:line` of the innermost frame in the user's code, or else in a library on JAX."""
-    in_library = ""
-    for record in records:
-        if (traceback := record.traceback) is None:
-            continue
-        for code, offset in zip(*traceback.raw_frames(), strict=True):
-            file = code.co_filename
-            if file.startswith(_MACHINERY):
-                continue
-            line = f"{file}:{traceback.code_addr2line(code, offset)}"
-            if not file.startswith(_library_folders()):
-                return line
-            in_library = in_library or line
-    return in_library
+    return _best_line(frame for record in records for frame in _frames(record))
 
 
 def current_line() -> str:
     """The user's line that is running now."""
-    return user_line([source_info_util.current()])
+    # Inside a trace JAX's record stops where the trace began, so Python's stack follows it.
+    stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(currentframe()))
+    return _best_line(itertools.chain(_frames(source_info_util.current()), stack))
+
+
+def _frames(record: SourceInfo) -> Iterator[tuple[str, int]]:
+    if (traceback := record.traceback) is not None:
+        for code, offset in zip(*traceback.raw_frames(), strict=True):
+            if not code.co_filename.startswith(_MACHINERY):
+                yield code.co_filename, traceback.code_addr2line(code, offset)
+
+
+def _best_line(frames: Iterable[tuple[str, int]]) -> str:
+    in_library = ""
+    for file, line in frames:
+        if not file.startswith(_library_folders()):
+            return f"{file}:{line}"
+        in_library = in_library or f"{file}:{line}"
+    return in_library
 
 
 def short(line: str) -> str:

@@ -29,7 +29,7 @@ def is_staging() -> bool:
 
 
 def default_platform() -> str:
-    device = jax.config.jax_default_device
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return str(getattr(device, "platform", device) or jax.default_backend())
 
 

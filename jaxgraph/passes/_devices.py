@@ -71,7 +71,8 @@ def _marked_device(node: Node, groups: Mapping[str, Device]) -> Device | None:
         if name not in groups:
             raise GraphError(
                 f"{node} is in ctx_group {name!r}, which has no device."
-                f"{did_you_mean(name, groups)} Add it to the map of passes.place, which has {sorted(groups)}."
+                f"{did_you_mean(name, groups)} Add it to the map of passes.place, which has "
+                f"{sorted(groups)}."
             )
     if len({groups[name] for name in names}) > 1:
         raise GraphError(

@@ -90,12 +90,13 @@ def place_arguments(placed: Transformed[..., Any], /, *args: Any) -> tuple[Any, 
 
 def _run_in_stages(graph: Graph, whole: Region, devices: Sequence[Device], *inputs: Any) -> Any:
     """Run the nodes with the transfers between them, each node tagged with its device."""
-    # A stage ends only where a value or an effect passes to another device.
+    # Each node runs in the earliest stage that it can, so that the devices overlap.
     stages: list[int] = []
     for position, earlier in enumerate(graph._predecessors):
         steps = (stages[p] + (devices[p] != devices[position]) for p in earlier)
         stages.append(max(steps, default=0))
-    rank = {device: index for index, device in enumerate(dict.fromkeys(devices))}
+    marked = (device for node, device in zip(graph.nodes, devices, strict=True) if groups_of(node))
+    rank = {device: index for index, device in enumerate(dict.fromkeys(marked))}
     order = sorted((stage, rank[devices[p]], p) for p, stage in enumerate(stages))
     copies = _Copies(whole, inputs)
     for _, stage in itertools.groupby(order, lambda item: item[:2]):

@@ -27,7 +27,8 @@ def loss(params, x):
 def test_groups_run_on_their_devices_and_each_value_moves_once():
     placed = jg.transform(loss, PLACE)
     graph = placed.graph(PARAMS, X)
-    assert [region.backend for region in graph.regions] == [str(A), str(B)]
+    # B starts on what does not wait for A.
+    assert [region.backend for region in graph.regions] == [str(A), str(B), str(B)]
     assert all(node.region or node.op == "device_put" for node in graph.nodes)
     moves = [(n.inputs[0], n.params["devices"][0]) for n in graph.nodes if n.op == "device_put"]
     assert len(moves) == len(set(moves)) == 7
