@@ -1,4 +1,5 @@
 import os
+import traceback
 from pathlib import Path
 
 import jax
@@ -12,6 +13,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Flax uses private parts of JAX, so a new JAX can break it. Import nnx inside the test."""
+    try:
+        return (yield)
+    except ImportError as error:
+        *_, (importer, _) = traceback.walk_tb(error.__traceback__)
+        if importer.f_globals["__name__"].startswith("flax."):
+            pytest.skip(f"Flax does not import on JAX {jax.__version__}: {error}")
+        raise
 
 
 @pytest.fixture

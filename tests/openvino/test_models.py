@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jaxgraph as jg
 
@@ -61,6 +61,8 @@ def linen_transformer():
 
 
 def nnx_transformer():
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     embed, norm = nnx.Embed(20, 16, rngs=rngs), nnx.LayerNorm(16, rngs=rngs)
     attention = nnx.MultiHeadAttention(4, 16, decode=False, rngs=rngs)

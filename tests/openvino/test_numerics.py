@@ -84,3 +84,12 @@ def test_bf16_does_not_round_ids_or_angles(features):
     assert any(node.op == "dot_general" for node in fast.graph(ids).regions[-1].nodes)
     assert "stay in XLA" in fast.graph(ids).report()
     jg.verify(fn, fast, ids, rtol=2e-2)
+
+
+@pytest.mark.parametrize("capable", [False, True])
+def test_bf16_on_a_cpu_without_it_gets_a_note(capable, monkeypatch):
+    monkeypatch.setattr(
+        "jaxgraph.partition.backends._openvino.advice.has_bfloat16", lambda: capable
+    )
+    report = jg.optimize_for(jnp.tanh, "openvino", precision="bf16").graph(normal(4)).report()
+    assert ("no bfloat16 instructions" in report) != capable

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jaxgraph as jg
 from jaxgraph import optim, sparse
@@ -136,6 +136,11 @@ def test_flax_and_equinox():
         2,
     ]
 
+
+def test_nnx_parameters():
+    from flax import nnx
+
+    slow = jg.annotate(lr_mult=0.5)
     graphdef, state = nnx.split(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     graph = jg.trace(slow(lambda s, x: nnx.merge(graphdef, s)(x)), state, X)
     assert factors(state, {"bias": 0}, defaults=graph.multipliers("lr_mult")) == [0, 0.5]

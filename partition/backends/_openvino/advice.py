@@ -6,6 +6,7 @@ from jax.extend.core import Literal
 
 from jaxgraph._core import Graph, Note, Region
 
+from .engine import has_bfloat16
 from .sensitive import constant_values, is_sensitive
 
 _VIEWS = ("transpose", "reshape", "broadcast_in_dim", "squeeze", "convert_element_type", "rev")
@@ -30,6 +31,10 @@ def advise(graph: Graph, *, precision: str = "f32") -> Graph:
                 "With precision='bf16', rounding, conversion to integers, sin, cos, tan and "
                 "products with precision='highest' stay in XLA, to keep their float32 operands."
             )
+        )
+    if precision == "bf16" and regions and not has_bfloat16():
+        notes.append(
+            Note("This CPU has no bfloat16 instructions, so precision='bf16' makes nothing faster.")
         )
     if len(regions) > 1:
         notes.append(

@@ -26,6 +26,10 @@ def _core() -> Any:
     return ov.Core()
 
 
+def has_bfloat16() -> bool:
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 class Engine:
     """A function that stands in for the region."""
 
