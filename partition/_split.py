@@ -28,8 +28,8 @@ def optimize_for(
     """`transform(fn, partition.split(backend, ...))`: `fn`, with its regions run by a backend.
 
     >>> fast = optimize_for(lambda x: jnp.exp(x) + 1, Backend("mine", by_op("exp", "add")))
-    >>> print(fast(0.0), fast.graph(0.0))
-    2.0 <Graph: 1 nodes, 1 regions, 0 notes>
+    >>> print(fast(0.0), repr(fast.graph(0.0)))
+    2.0 <Graph: 1 node, 1 region, 0 notes>
     """
     return transform(fn, split(backend, dedup_subgraph, **options))
 

@@ -19,7 +19,7 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.tracing import is_staging
 from jaxgraph._jax.types import Value
 
-from . import edit, marks, order
+from . import edit, listing, marks, order
 from .inline import Inliner
 from .limits import check_limits
 from .node import Node, Note
@@ -152,8 +152,16 @@ class Graph:
         return write_report(self)
 
     def __repr__(self) -> str:
-        counts = f"{len(self.nodes)} nodes, {len(self.regions)} regions, {len(self.notes)} notes"
-        return f"<Graph: {counts}>"
+        return f"<Graph: {listing.summary(self)}>"
+
+    def __str__(self) -> str:
+        return listing.as_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self) if len(printer.stack) == 1 else repr(self))
+
+    def _repr_html_(self) -> str:
+        return listing.as_html(self)
 
     def _run(self, arrays: list[Any]) -> Any:
         if self._not_traceable and is_staging():

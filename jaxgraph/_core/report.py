@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from jax.extend.core import Var
 
+from jaxgraph._display import abridge, html_text, printable
 from jaxgraph._jax.source import short
 from jaxgraph._jax.types import byte_size, describe
 
@@ -25,7 +26,14 @@ class Report(str):
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return str(self)
+        return self._abridged(80)
+
+    def _repr_html_(self) -> str:
+        return html_text(self._abridged(2000))
+
+    def _abridged(self, limit: int) -> str:
+        gap = "  ... {:,} more lines; print the report to see them all".format
+        return "\n".join(map(printable, abridge(self.split("\n"), limit, gap)))
 
 
 def write_report(graph: Graph) -> Report:

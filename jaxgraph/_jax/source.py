@@ -35,6 +35,14 @@ def user_line(records: Iterable[SourceInfo]) -> str:
     return _best_line(frame for record in records for frame in _frames(record))
 
 
+def is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY)
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_library_folders())
+
+
 def current_line() -> str:
     """The user's line that is running now."""
     # Inside a trace JAX's record stops where the trace began, so Python's stack follows it.

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from . import _arithmetic, _convert, _indexing, _layout
+from . import _arithmetic, _convert, _indexing, _layout, _show
 from ._ids import as_ids, from_start
 from ._seal import refuse_optax, reseal, seal, unseal
 
@@ -193,6 +193,12 @@ class RowSparse:
 
     def __repr__(self) -> str:
         return _layout.describe(self)
+
+    def __str__(self) -> str:
+        return _show.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return _show.as_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._values, None if self._is_full else self.indices, self._shape)

@@ -4,8 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxgraph._core import Note
+from jaxgraph._display import abridge, html_table, printable
+from jaxgraph._jax.source import short
 
 from ._walk import Unproved
+
+_NO_TABLES = "No parameter is looked up by id, so all are dense."
+_IS_DENSE = " is dense: "
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,18 +22,37 @@ class Report:
     whole_passes: int = 0
     """How often a `Trainer` has had to visit every row of a sparse table."""
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         lines = [f"{name} is sparse." for name in self.sparse] + list(map(str, self.notes))
-        if self.whole_passes:
-            lines.append(f"Passes over a whole table so far: {self.whole_passes}.")
-        return "\n".join(lines) or "No parameter is looked up by id, so all are dense."
+        return "\n".join(map(printable, lines + self._passes())) or _NO_TABLES
+
+    def __repr__(self) -> str:
+        gap = "... {:,} more lines; print the report to see them all".format
+        return "\n".join(abridge(str(self).split("\n"), 40, gap))
+
+    def _repr_html_(self) -> str:
+        # What needs attention comes first.
+        rows: list[Sequence[str]] = []
+        for note in self.notes:
+            name, _, reason = note.message.partition(_IS_DENSE)
+            rows.append((name, "dense", reason, short(note.source) if note.source else ""))
+        rows += [(name, "sparse", "", "") for name in self.sparse]
+        counts = f"Tables: {len(self.sparse):,} sparse, {len(self.notes):,} dense."
+        caption = " ".join([counts if rows else _NO_TABLES, *self._passes()])
+        shown = abridge(rows, 500, lambda n: (f"... {n:,} more",))
+        width = 4 if self.notes else 2
+        header = ("parameter", "update", "reason", "source")
+        return html_table(caption, header[:width], (row[:width] for row in shown))
+
+    def _passes(self) -> list[str]:
+        return [f"Passes over a whole table so far: {self.whole_passes}."] * (self.whole_passes > 0)
 
 
 def write_report(
     names: Sequence[str], tables: Sequence[int], obstacles: Mapping[int, Unproved]
 ) -> Report:
     notes = tuple(
-        Note(f"{names[table]} is dense: {obstacle.reason}", obstacle.node)
+        Note(f"{names[table]}{_IS_DENSE}{obstacle.reason}", obstacle.node)
         for table, obstacle in sorted(obstacles.items())
     )
     return Report(tuple(names[table] for table in tables), notes)

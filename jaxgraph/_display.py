@@ -1,0 +1,94 @@
+"""Text and tables for terminals and notebooks. Whatever a user named stays text."""
+
+import html
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# No colours are set, so that a table suits light and dark notebooks alike.
+_CELL = 'style="text-align:left;vertical-align:top;padding:2px 10px;font-family:monospace"'
+_SCROLLS = 'style="max-height:32em;overflow:auto"'
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters and the like spelled as escapes.
+
+    >>> print(printable("é" + chr(10) + chr(0)).replace(chr(92), "/"))
+    é/n/x00
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def markup(text: str) -> str:
+    """The text for use in HTML or SVG, between tags. Line breaks are kept."""
+    return html.escape("\n".join(map(printable, text.split("\n"))), quote=False)
+
+
+def columns(text: str) -> int:
+    """How many cells of a fixed-width font the text takes."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def clip(text: str, limit: int) -> str:
+    """The printable text, with its middle cut out if it is longer than `limit`."""
+    text = printable(text)
+    if len(text) <= limit:
+        return text
+    tail = (limit - 1) // 2
+    return f"{text[: limit - 1 - tail]}…{text[-tail:]}"
+
+
+def abridge(items: Sequence[T], limit: int, gap: Callable[[int], T]) -> list[T]:
+    """The first and last items, `limit` in all, around `gap(how many are left out)`.
+
+    >>> abridge("abcdefg", 4, str)
+    ['a', 'b', 'c', '3', 'g']
+    """
+    if len(items) <= limit + 1:
+        return list(items)
+    tail = max(1, limit // 4)
+    return [*items[: limit - tail], gap(len(items) - limit), *items[-tail:]]
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns. A row of one cell runs across them."""
+    full = [row for row in rows if len(row) > 1]
+    widths = [max(map(columns, column)) for column in zip(*full, strict=True)] or [0]
+    return "\n".join(
+        "  ".join(c + " " * (w - columns(c)) for c, w in zip(row, widths, strict=False)).rstrip()
+        for row in rows
+    )
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table under a caption, which scrolls if it is long. A row of one cell runs across it."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        span = f' colspan="{len(header)}"' if len(cells) == 1 else ""
+        texts = (markup(cell).replace("  ", "\xa0\xa0") for cell in cells)
+        return "<tr>" + "".join(f"<{tag} {_CELL}{span}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    table = f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    return _block(f"<b>{markup(caption)}</b>" + (f"<div {_SCROLLS}>{table}</div>" if body else ""))
+
+
+def html_text(text: str) -> str:
+    """Lines as they are, the unindented ones in bold, which scroll if they are many."""
+    lines = (
+        markup(line) if line.startswith(" ") else f"<b>{markup(line)}</b>"
+        for line in text.split("\n")
+    )
+    body = "\n".join(lines)
+    return _block(f'<div {_SCROLLS}><pre style="white-space:pre-wrap">{body}</pre></div>')
+
+
+def _block(content: str) -> str:
+    # Notebooks would typeset whatever lies between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'

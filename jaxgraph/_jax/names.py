@@ -1,0 +1,50 @@
+"""The names that JAX records for an equation: its function, its scopes and its callers."""
+
+import os
+from types import CodeType
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from .source import is_library, is_machinery
+
+
+class Call(NamedTuple):
+    """A frame of the Python stack."""
+
+    code: CodeType
+    offset: int
+
+
+def function_name(eqn: JaxprEqn) -> str:
+    """The name of the function that an equation such as `custom_jvp_call` holds, or nothing."""
+    if eqn.primitive.name == "jit":
+        return str(eqn.params["name"])
+    body = eqn.params.get("call_jaxpr")
+    info = getattr(getattr(body, "jaxpr", body), "debug_info", None)
+    name = str(getattr(info, "func_name", None) or "")
+    return "" if name.startswith("<") else name
+
+
+def scopes_of(eqn: JaxprEqn) -> list[str]:
+    """The named scopes around an equation, outermost first; "backward" leads in a backward pass."""
+    stack = eqn.source_info.name_stack.stack
+    # The classes for scopes and for transformations are not exported.
+    names = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+    is_backward = any(e.name == "transpose" and type(e).__name__ != "Scope" for e in stack)
+    return ["backward", *names] if is_backward else names
+
+
+def calls_of(eqn: JaxprEqn) -> list[Call]:
+    """The frames of the user's code and of a library's layers, outermost first."""
+    if (traceback := eqn.source_info.traceback) is None:
+        return []
+    frames = zip(*traceback.raw_frames(), strict=True)
+    return [Call(code, offset) for code, offset in frames if _is_telling(code)][::-1]
+
+
+def _is_telling(code: CodeType) -> bool:
+    file = code.co_filename
+    if not is_library(file):
+        return not is_machinery(file)
+    return code.co_name == "__call__" and f"{os.sep}nn{os.sep}" in file and not is_machinery(file)
