@@ -1,7 +1,7 @@
 """A call that runs a foreign implementation, and takes its derivatives from the original."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,16 +16,31 @@ from ._transform import Pass, transform
 
 
 def offload(
-    region: Region, function: Callable[..., Any], platforms: Collection[str] | None, redo: Pass
+    region: Region,
+    function: Callable[..., Any],
+    platforms: Collection[str] | None,
+    redo: Pass,
+    for_grad: Callable[[Region, list[bool]], Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """A replacement for `region` that runs `function` on these platforms (None for all).
 
     `redo` is the pass that made it. Under vmap it runs again on the batched region.
+    `for_grad` supplies a function to differentiate, given which inputs have a tangent.
     """
     # Constants are not operands: an engine that has its own copy lets XLA drop them.
     fixed = {i: region.constants[v] for i, v in enumerate(region.inputs) if v in region.constants}
     implementation = bind_inputs(trace_replacement(region, function), fixed)
-    original = _Original(bind_inputs(region.jaxpr, fixed), platforms, redo)
+    unchanged = bind_inputs(region.jaxpr, fixed)
+
+    @cache
+    def differentiable(varying: tuple[bool, ...]) -> ClosedJaxpr:
+        if for_grad is None:
+            return unchanged
+        flags = iter(varying)
+        by_slot = [slot not in fixed and next(flags) for slot in range(len(region.inputs))]
+        return bind_inputs(trace_replacement(region, for_grad(region, by_slot)), fixed)
+
+    original = _Original(unchanged, platforms, redo, differentiable)
 
     def call(*inputs: Any) -> Any:
         operands = [x for position, x in enumerate(inputs) if position not in fixed]
@@ -35,8 +50,14 @@ def offload(
 
 
 class _Original:
-    def __init__(self, jaxpr: ClosedJaxpr, platforms: Collection[str] | None, redo: Pass) -> None:
-        self.jaxpr = jaxpr
+    def __init__(
+        self,
+        jaxpr: ClosedJaxpr,
+        platforms: Collection[str] | None,
+        redo: Pass,
+        differentiable: Callable[[tuple[bool, ...]], ClosedJaxpr],
+    ) -> None:
+        self.jaxpr, self.differentiable = jaxpr, differentiable
         self.run = partial(evaluate, jaxpr)
         self._platforms, self._redo = platforms, redo
         self._batched: dict[object, tuple[Callable[..., Any], list[int | None]]] = {}
@@ -89,7 +110,8 @@ def _lower(ctx: Any, *args: Any, implementation: ClosedJaxpr, original: _Origina
 
 
 def _jvp(primals: Any, tangents: Any, *, implementation: ClosedJaxpr, original: _Original) -> Any:
-    return jvp_keeping_zeros(original.run, primals, tangents)
+    jaxpr = original.differentiable(tuple(type(t) is not ad.Zero for t in tangents))
+    return jvp_keeping_zeros(partial(evaluate, jaxpr), primals, tangents)
 
 
 def _transpose(

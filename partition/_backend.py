@@ -56,6 +56,11 @@ class Backend:
     """The platforms that it serves, such as `["cpu"]`. On others it leaves the graph alone."""
     differentiable: bool = False
     """Differentiate and batch the lowering itself, not the original region."""
+    lower_for_grad: Callable[..., Callable[..., Any]] | None = None
+    """`lower_for_grad(region, varying)` returns the function to differentiate in place of the
+    original region. `varying` tells which inputs have a tangent. It is called on first need."""
+    quiet: bool = False
+    """Give no note on a node that is simply not selected. A `Decline` still gets one."""
 
     def __post_init__(self) -> None:
         if fault := self._fault():
@@ -76,9 +81,11 @@ class Backend:
                 return "it selects nothing. Give select=partition.by_op(...) or a predicate."
         elif not (callable(self.select) or isinstance(self.select, GroupSelector)):
             return f"select is {self.select!r}. Give partition.by_op(...) or a predicate."
-        for field in ("lower", "review"):
+        for field in ("lower", "review", "lower_for_grad"):
             if (value := getattr(self, field)) is not None and not callable(value):
                 return f"{field} is {value!r}. Give a function that takes a region."
+        if self.lower_for_grad and (self.differentiable or not self.lower):
+            return "lower_for_grad stands in for a lower that is not differentiable. Give one."
         if self.annotate is not None:
             if not (callable(self.annotate) or isinstance(self.annotate, Mapping)):
                 return f"annotate is {self.annotate!r}. Give a dict of attributes."

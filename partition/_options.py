@@ -22,7 +22,7 @@ def with_options(steps: Sequence[Step], options: Mapping[str, Any]) -> list[Step
     names = " + ".join(repr(step.name) for step in steps if isinstance(step, Backend))
     binder = _Binder(options, f"Backend {names} at {short(current_line())}")
     bound = [binder.step(step) for step in steps]
-    for name in sorted(options.keys() - binder.used):
+    for name in sorted(options.keys() - binder.used - {"dedup_subgraph"}):
         known = sorted(binder.known)
         raise GraphError(
             f"{binder.where} has no option {name!r}.{did_you_mean(name, known)} "
@@ -48,18 +48,20 @@ class _Binder:
                 changes[field] = GroupSelector(self._function(value.propose))
             elif callable(value):
                 changes[field] = self._function(value)
+        if step.lower_for_grad:
+            changes["lower_for_grad"] = self._function(step.lower_for_grad, operands=2)
         return dataclasses.replace(step, **changes)
 
-    def _function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _function(self, function: Callable[..., Any], operands: int = 1) -> Callable[..., Any]:
         try:
-            parameters = list(inspect.signature(function).parameters.values())[1:]
+            parameters = list(inspect.signature(function).parameters.values())[operands:]
         except ValueError:  # a built-in, such as bool
             return function
         taken: dict[str, Any] = {}
         for parameter in parameters:
             name = parameter.name
             if parameter.kind is parameter.VAR_KEYWORD:
-                taken.update(self._options)
+                taken.update((k, v) for k, v in self._options.items() if k != "dedup_subgraph")
             elif parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 self.known.add(name)
                 if name in self._options:

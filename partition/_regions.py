@@ -177,7 +177,8 @@ class RegionFinder:
         return list(dict.fromkeys(nodes))
 
     def _note_unsupported(self, node: Node, verdict: object) -> None:
-        if node.region is None and self._backend.annotate is None:
+        is_wanted = isinstance(verdict, Decline) or not self._backend.quiet
+        if is_wanted and node.region is None and self._backend.annotate is None:
             reason = verdict.reason if isinstance(verdict, Decline) else "it is not selected"
             self._leave_out([node], f"unsupported, as {reason}")
 

@@ -46,7 +46,7 @@ def split(backend: Backends, dedup_subgraph: bool = True, **options: Any) -> Pas
             f"dedup_subgraph is {dedup_subgraph!r} at {short(current_line())}. "
             "Give True or False, and pass a backend's options by keyword."
         )
-    steps = with_options(_resolve(backend), options)
+    steps = with_options(_resolve(backend), {**options, "dedup_subgraph": dedup_subgraph})
 
     def split_pass(graph: Graph) -> Graph:
         if not isinstance(graph, Graph):
@@ -104,7 +104,7 @@ def _apply(backend: Backend, dedup_subgraph: bool, graph: Graph) -> Graph:
         redo = partial(_apply, backend, dedup_subgraph)
         graph = graph.replace(
             {
-                r: offload(r, lowered, backend.platforms, redo)
+                r: offload(r, lowered, backend.platforms, redo, backend.lower_for_grad)
                 for r, lowered in found.accepted.items()
             }
         )
