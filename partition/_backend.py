@@ -60,7 +60,7 @@ class Backend:
     """`lower_for_grad(region, varying)` returns the function to differentiate in place of the
     original region. `varying` tells which inputs have a tangent. It is called on first need."""
     quiet: bool = False
-    """Give no note on a node that is simply not selected. A `Decline` still gets one."""
+    """Give no note on a node that `select` or `review` leaves out without a `Decline`."""
 
     def __post_init__(self) -> None:
         if fault := self._fault():

@@ -164,7 +164,10 @@ class RegionFinder:
         else:
             kept = set(region.nodes if verdict else ())
         reason = f": {verdict.reason}" if isinstance(verdict, Decline) else ""
-        self._leave_out((n for n in region.nodes if n not in kept), f"rejected on review{reason}")
+        if reason or not self._backend.quiet:
+            self._leave_out(
+                (n for n in region.nodes if n not in kept), f"rejected on review{reason}"
+            )
         return kept
 
     def _checked_nodes(self, given: object, allowed: Any, giver: str, home: str) -> list[Node]:
