@@ -96,7 +96,7 @@ def test_a_forward_winner_that_loses_the_gradient_is_not_used_for_it(clock, no_o
 def test_bf16_is_tried_only_when_admitted(clock, no_openvino):
     clock.seconds["channels_last + bfloat16"] = 0.1
     fast = jg.optimize_for(net, "auto", precision="bf16")
-    assert 1e-4 < agree(net, fast, X, rtol=2e-2)
+    assert agree(net, fast, X, rtol=2e-2) > 1e-4
     assert clock.races == [[XLA, "channels_last", "bfloat16", "channels_last + bfloat16"]]
     with pytest.raises(jg.GraphError, match="Choose from 'f32', 'bf16'"):
         jg.optimize_for(net, "auto", precision="fp16")

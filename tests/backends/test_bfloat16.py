@@ -95,7 +95,7 @@ def mlp(x, w):
 def test_transformations(use):
     fast = rounded(mlp)
     assert products(use(fast), X, W) == ONLY_BF16_DOTS
-    assert 1e-5 < agree(mlp, fast, X, W, use=use, rtol=3e-2)
+    assert agree(mlp, fast, X, W, use=use, rtol=3e-2) > 1e-5
 
 
 def test_everything_else_stays_in_float32():

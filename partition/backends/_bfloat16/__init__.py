@@ -51,7 +51,7 @@ def _round_products(graph: Graph, dedup_subgraph: bool = True) -> Graph:
 
 def _reach_into_regions(graph: Graph) -> Graph:
     replacements: dict[Region, Callable[..., Any]] = {}
-    notes = []
+    notes: list[Note] = []
     for call in graph.walk():
         if (region := call.region) and region.backend in _OPEN_BACKENDS:
             inner = _round_products(closed_graph(region, partial(_run_call, call)))
