@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
+# The tests compile far longer than they run. This spares LLVM's work, and keeps XLA's own passes.
+jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

@@ -1,3 +1,0 @@
-from tests.sparse.conftest import quick_compiles
-
-__all__ = ["quick_compiles"]
