@@ -4,6 +4,7 @@ from . import ops, optim, partition, passes, sparse
 from ._attrs import annotate
 from ._core import Graph, Node, Note, Region, trace
 from ._errors import GraphError, MismatchError
+from ._patterns import Rule, rewrite
 from ._transform import transform
 from ._verify import verify
 from .partition._split import optimize_for
@@ -15,12 +16,14 @@ __all__ = [
     "Node",
     "Note",
     "Region",
+    "Rule",
     "annotate",
     "ops",
     "optim",
     "optimize_for",
     "partition",
     "passes",
+    "rewrite",
     "sparse",
     "trace",
     "transform",

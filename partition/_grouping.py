@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._contraction import Contraction, Refused
+from jaxgraph._core.contraction import Contraction, Refused
 
 # Keeps connected grouping linear. Two groups stay apart if this many edges cannot clear them.
 _MAX_SEARCH_STEPS = 500

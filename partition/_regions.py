@@ -6,16 +6,17 @@ from typing import Any
 from jax.extend.core import Literal
 
 from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._core.contraction import Contraction, Refused
 from jaxgraph._core.order import describe_path
 from jaxgraph._core.report import count
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.equations import ends_or_starts_ref, is_ordered, moves_between_devices
 from jaxgraph._jax.types import is_ref
+from jaxgraph._patterns import Level, Match, Matcher
 
 from ._backend import Backend, Decline
-from ._contraction import Contraction, Refused
 from ._grouping import connected_groups, fewest_groups
-from ._select import GroupSelector
+from ._select import GroupSelector, PatternProposer
 
 
 class RegionFinder:
@@ -26,7 +27,13 @@ class RegionFinder:
         self.notes: list[Note] = []
         self._backend, self._dedup = backend, dedup_subgraph
         self._earlier_regions = sum(r.backend == backend.name for r in graph.regions)
+        propose = getattr(backend.select, "propose", None)
+        self._proposer = propose if isinstance(propose, PatternProposer) else None
+        self._matcher = Matcher(self._proposer.pattern) if self._proposer else None
+        self._matches: dict[tuple[Node, ...], Match] = {}
         self._search(graph)
+        if self._matcher:
+            self.notes[:0] = self._matcher.findings.notes("matched", graph)
 
     def _search(self, level: Graph) -> None:
         select = self._backend.select
@@ -65,7 +72,7 @@ class RegionFinder:
         groups: list[list[int]] = []
         taken: set[Node] = set()
         reasons: dict[Node, str] = {}
-        for proposal in selector.propose(level):
+        for proposal in self._proposals(level, selector):
             nodes = self._checked_nodes(proposal, positions, "its selector", "graph.nodes")
             group = sorted(positions[node] for node in nodes)
             reason = self._fault_in_proposal(nodes, taken)
@@ -86,6 +93,16 @@ class RegionFinder:
             elif node not in taken:
                 self._note_unsupported(node, False)
         return sorted(groups)
+
+    def _proposals(self, level: Graph, selector: GroupSelector) -> Iterable[Iterable[Node]]:
+        if self._matcher is None:
+            return selector.propose(level)
+        matches = list(self._matcher.matches(Level(level)))
+        replaces = bool(self._proposer and self._proposer.replacement) and not self._backend.lower
+        for match in matches:
+            self._matcher.findings.fire(match, replaces and match.keeps_derivatives)
+            self._matches[tuple(match.nodes)] = match
+        return [match.nodes for match in matches]
 
     def _fault_in_proposal(self, nodes: list[Node], taken: set[Node]) -> str | None:
         for node in nodes:
@@ -146,12 +163,17 @@ class RegionFinder:
         kept = self._review(region)
         if len(kept) < len(nodes):
             return kept
-        lowered = backend.lower(region) if backend.lower else region
+        lowered = backend.lower(region) if backend.lower else self._default_lowering(region)
         if isinstance(lowered, Decline):
             self._leave_out(nodes, f"rejected when lowering: {lowered.reason}")
             return set()
         self.accepted[region] = lowered
         return kept
+
+    def _default_lowering(self, region: Region) -> Callable[..., Any]:
+        replacement = self._proposer.replacement if self._proposer else None
+        match = self._matches.get(region.nodes) if replacement else None
+        return match.stand_in(replacement, region) if match and replacement else region
 
     def _review(self, region: Region) -> set[Node]:
         verdict = self._backend.review(region) if self._backend.review else True

@@ -1,7 +1,8 @@
 """Ways to choose nodes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jax.extend.core import Primitive, primitives
 
@@ -9,6 +10,7 @@ from jaxgraph._attrs import plain_key
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._patterns import Level, Matcher, Pattern, Rule
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,15 @@ class GroupSelector:
     propose: Callable[..., Iterable[Iterable[Node]]]
 
 
+@dataclass(frozen=True)
+class PatternProposer:
+    pattern: Pattern
+    replacement: Callable[..., Any] | None
+
+    def __call__(self, graph: Graph) -> list[list[Node]]:
+        return [match.nodes for match in Matcher(self.pattern).matches(Level(graph))]
+
+
 def by_op(*names: str) -> Callable[[Node], bool]:
     """Select the nodes whose primitive has one of these names.
 
@@ -119,3 +130,31 @@ def by_groups(propose: Callable[..., Iterable[Iterable[Node]]]) -> GroupSelector
             "Give a function from a graph to groups of its nodes."
         )
     return GroupSelector(propose)
+
+
+def by_pattern(
+    pattern: Callable[..., Any] | Rule,
+    /,
+    *,
+    example_args: Sequence[Any] | None = None,
+    condition: Callable[..., object] | None = None,
+) -> GroupSelector:
+    """Select each match of a plain JAX function as one region. It matches as in a `Rule`.
+
+    Given a `Rule`, a backend with no `lower` runs the rule's replacement in each region.
+
+    >>> backend = Backend("dense", by_pattern(lambda x, w: jnp.tanh(x @ w)))
+    >>> graph = trace(lambda x: -jnp.tanh(x @ x), jnp.eye(2))
+    >>> [[n.op for n in r.nodes] for r in split(backend)(graph).regions]
+    [['dot_general', 'tanh']]
+    """
+    if not isinstance(pattern, Rule):
+        label = f"Pattern {getattr(pattern, '__name__', type(pattern).__name__)!r}"
+        traced = Pattern(label, pattern, example_args, condition)
+        return GroupSelector(PatternProposer(traced, None))
+    if example_args is not None or condition is not None:
+        raise GraphError(
+            f"by_pattern at {short(current_line())} got a Rule and settings of its own. "
+            "Give example_args and condition to the Rule."
+        )
+    return GroupSelector(PatternProposer(pattern._pattern, pattern._replacement))

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from jaxgraph._core.order import schedule
+from .order import schedule
 
 # An edge in the direction of the search: from a member of a group to a node outside it.
 Edges = list[list[tuple[int, int]]]

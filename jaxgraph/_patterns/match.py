@@ -1,0 +1,109 @@
+"""A proven match, and the function that stands in for its nodes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jaxgraph._core import Node, Region
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import short
+from jaxgraph._jax.tracing import jvp_keeping_zeros
+from jaxgraph._jax.types import as_array, aval_of, conform, describe
+
+from .pattern import Pattern
+from .proof import Binding
+from .signatures import Signature
+from .terms import Axes, Term, Terms
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    pattern: Pattern
+    nodes: list[Node]
+    roots: Sequence[Term]
+    bindings: Sequence[Binding]
+    signature: Signature
+    terms: Terms
+    keeps_derivatives: bool
+    """The graph and the pattern agree in their values, but not in their derivative rules."""
+
+    @property
+    def source(self) -> str:
+        return short((self.roots[0].node or self.nodes[-1]).source)
+
+    def stand_in(self, replacement: Callable[..., Any], region: Region) -> Callable[..., Any]:
+        """`replacement`, adapted to the slots of the region that holds `nodes`."""
+
+        def run(*inputs: Any) -> list[Any]:
+            given = {self.terms.of[v]: x for v, x in zip(region.inputs, inputs, strict=True)}
+            pairs = zip(self.bindings, self.signature.types(), strict=True)
+            arguments = [_argument(binding, wanted.shape, given) for binding, wanted in pairs]
+            results = self.signature.lift(partial(self._call, replacement))(*arguments)
+            by_value = {root.value: y for root, y in zip(self.roots, results, strict=True)}
+            return [conform(by_value[value], value.aval) for value in region.outputs]
+
+        return with_derivatives_of(region, run) if self.keeps_derivatives else run
+
+    def _call(self, replacement: Callable[..., Any], *arguments: Any) -> list[Any]:
+        takes = ", ".join(describe(jax.typeof(x)) for x in arguments)
+        where = f"{self.pattern.label} matched at {self.source}, with arguments ({takes})"
+        cure = "give the rule example_args or a condition that rules these arguments out."
+        try:
+            results = jax.tree.leaves(self.pattern.flat(replacement)(*arguments))
+            given = [jax.typeof(y) for y in results]
+        except Exception as error:
+            error.add_note(f"{where}, and its replacement raised this. Fix it, or {cure}")
+            raise
+        mapped = len(self.signature.batch)
+        wanted = [jax.core.ShapedArray(root.shape[mapped:], root.dtype) for root in self.roots]
+        if [(x.shape, x.dtype) for x in given] != [(x.shape, x.dtype) for x in wanted]:
+            raise GraphError(
+                f"{where}. Its replacement returns ({', '.join(map(describe, given))}) where its "
+                f"pattern returns ({', '.join(map(describe, wanted))}). Make them agree, or {cure}"
+            )
+        return results
+
+
+def _argument(binding: Binding, shape: tuple[Any, ...], given: dict[Term, Any]) -> Any:
+    base = binding.base
+    if base.op == "scalar":
+        return jnp.full(shape, base.constant) if shape else base.constant
+    # Any view of the base holds all of it.
+    views = [term for term in given if term.base is base]
+    view = next((x for x in views if (x.shape, x.axes) == (shape, binding.axes)), views[0])
+    array = as_array(given[view], jax.typeof(given[view]).update(weak_type=False))
+    if (view.shape, view.axes) == (shape, binding.axes):
+        return array
+    return _rearrange(array, view.axes, binding.axes, shape)
+
+
+def _rearrange(array: Any, have: Axes, want: Axes, shape: tuple[Any, ...]) -> Any:
+    array = array[tuple(0 if axis is None else slice(None) for axis in have)]
+    kept = [axis for axis in have if axis is not None]
+    array = lax.transpose(array, [kept.index(axis) for axis in want if axis is not None])
+    return lax.broadcast_in_dim(array, shape, [i for i, x in enumerate(want) if x is not None])
+
+
+def with_derivatives_of(region: Region, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs `function`, or the region when it is differentiated."""
+
+    @jax.custom_jvp
+    def call(*inputs: Any) -> list[Any]:
+        pairs = zip(function(*inputs), region.outputs, strict=True)
+        return [conform(y, aval_of(value)) for y, value in pairs]
+
+    @partial(call.defjvp, symbolic_zeros=True)
+    def call_jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = [ad.Zero(t.aval) if type(t) is SymbolicZero else t for t in tangents]
+        # The original's results too, since higher derivatives flow through them.
+        results, moved = jvp_keeping_zeros(region, inputs, moving)
+        return results, [SymbolicZero(t.aval) if type(t) is ad.Zero else t for t in moved]
+
+    return call

@@ -1,0 +1,77 @@
+"""Backtracking over the ways to pair a pattern's terms with a graph's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .terms import Axes, Term
+
+COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne", "dot_general"})
+# Each commutative operation doubles the ways, so a search needs an end.
+MAX_STEPS = 20_000
+
+
+class Goal(NamedTuple):
+    """These two must be equal, where axes with one label run together."""
+
+    wanted: Term
+    found: Term
+    wanted_labels: Axes = ()
+    found_labels: Axes = ()
+    in_product: bool = False
+    """They are operands of a matrix product."""
+    opened: bool = False
+    """One of them was reached by looking inside a wrapper."""
+    reader: Term | None = None
+    """The graph's term that uses `found`."""
+
+
+@dataclass
+class Attempt:
+    todo: list[Goal]
+    done: dict[Goal, None] = field(default_factory=dict)
+    bound: dict[Term, Any] = field(default_factory=dict)
+
+    def fork(self, goals: Sequence[Goal]) -> Attempt:
+        return Attempt([*self.todo, *reversed(goals)], dict(self.done), dict(self.bound))
+
+    def bind(self, argument: Term, key: Hashable) -> Outcome:
+        if self.bound.setdefault(argument, key) == key:
+            return MET
+        return "the pattern uses one argument twice, and the graph has two different values"
+
+
+# The ways to meet a goal, each a list of further goals; or why there is none.
+Outcome = Sequence[Sequence[Goal]] | str
+MET: Outcome = ((),)
+OnMiss = Callable[[Attempt, Goal, str], None]
+
+
+def solve(
+    start: Attempt, step: Callable[[Goal, Attempt], Outcome], on_miss: OnMiss
+) -> Iterator[Attempt]:
+    """The attempts that meet every goal, those with operands in their written order first."""
+    attempts, steps = [start], 0
+    while attempts:
+        attempt = attempts.pop()
+        while attempt.todo:
+            if (goal := attempt.todo.pop()) in attempt.done:
+                continue
+            if (steps := steps + 1) > MAX_STEPS:
+                on_miss(attempt, goal, f"the search gave up after {MAX_STEPS:,} steps")
+                return
+            outcome = step(goal, attempt)
+            if isinstance(outcome, str):
+                on_miss(attempt, goal, outcome)
+                break
+            attempt.done[goal] = None
+            attempts += [attempt.fork(goals) for goals in reversed(outcome[1:])]
+            attempt.todo += reversed(outcome[0])
+        else:
+            yield attempt
+
+
+def differ(wanted: object, found: object) -> str:
+    return f"the pattern has {wanted}, and the graph has {found}"
