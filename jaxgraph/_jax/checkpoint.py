@@ -1,7 +1,7 @@
 """`jax.checkpoint`, or a stand-in where XLA would undo it.
 
 On the CPU, JAX 0.10 drops a checkpoint's barrier and then merges the recomputation with the
-forward pass. The stand-in recomputes inside a branch that waits for the cotangents. Unlike a
+forward pass. The stand-in makes the recomputation wait for the cotangents. Unlike a
 `custom_vjp`, it keeps forward mode.
 """
 
@@ -10,21 +10,24 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .fence import fenced
+from .delay import after_cotangents
 from .tracing import default_platform, jvp_keeping_zeros
 from .types import varying_axes
 
 Flat = Callable[..., Sequence[Any]]
 
 
+def uses_stand_in() -> bool:
+    return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
+
+
 def checkpoint(fn: Flat) -> Flat:
     """`fn`, which takes and returns flat arrays, saving only its inputs for the backward pass."""
-    if jax.__version_info__ >= (0, 11) or default_platform() != "cpu":
+    if not uses_stand_in():
         return jax.checkpoint(fn)
 
     @jax.custom_jvp
@@ -39,7 +42,7 @@ def checkpoint(fn: Flat) -> Flat:
         return outputs, _tangents_of(fn, moving, operands, outputs)
 
     def dispatch(*inputs: Any) -> Sequence[Any]:
-        # A branch on a value that varies over shard_map's axes would make every result vary.
+        # Depending on a value that varies over shard_map's axes would make every result vary.
         in_shard_map = any(varying_axes(jax.typeof(x)) for x in inputs)
         return (jax.checkpoint(fn) if in_shard_map else call)(*inputs)
 
@@ -82,22 +85,23 @@ def _run(*operands: Any, fn: Flat, moving: tuple[int, ...], types: Any) -> list[
 def _transpose(
     cotangents: Any, *operands: Any, fn: Flat, moving: tuple[int, ...], types: Any
 ) -> Any:
-    inputs = operands[: len(operands) - len(moving)]
+    inputs, tangents = operands[: -len(moving)], operands[-len(moving) :]
     live = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
     if not live:
         return [None] * len(operands)
 
-    def of_moving(*values: Any) -> list[Any]:
-        given = dict(zip(moving, values, strict=True))
-        return _pick(fn(*(given.get(i, x) for i, x in enumerate(inputs))), live)
+    def pull_back(inputs: Sequence[Any]) -> Any:
+        def of_moving(*values: Any) -> list[Any]:
+            given = dict(zip(moving, values, strict=True))
+            return _pick(fn(*(given.get(i, x) for i, x in enumerate(inputs))), live)
 
-    def pull_back() -> Any:
         return jax.vjp(of_moving, *_pick(inputs, moving))[1](_pick(cotangents, live))
 
-    # At least zero, which XLA cannot tell.
-    count = jnp.count_nonzero(jnp.ravel(cotangents[live[0]])[:2])
-    results = zip(fenced(pull_back, count), operands[len(inputs) :], strict=True)
-    return [None] * len(inputs) + [ct if ad.is_undefined_primal(t) else None for ct, t in results]
+    results = after_cotangents(
+        pull_back, jax.make_jaxpr(fn)(*inputs).jaxpr, inputs, moving, _pick(cotangents, live)
+    )
+    pairs = zip(results, tangents, strict=True)
+    return [None] * len(inputs) + [ct if ad.is_undefined_primal(t) else None for ct, t in pairs]
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, fn: Flat, moving: Any, types: Any) -> Any:

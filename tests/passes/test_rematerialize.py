@@ -176,3 +176,17 @@ def test_awkward_programs(name):
 def test_bad_budget():
     with pytest.raises(jg.GraphError, match="number of bytes"):
         passes.rematerialize("1GB")
+
+
+def test_convolutions_stay_out_of_branches():
+    """In a branch, XLA on the CPU runs their gradients many times more slowly."""
+
+    def loss(w, h):
+        for _ in range(16):
+            h = jnp.tanh(lax.conv(h, w, (1, 1), "SAME"))
+        return h.sum()
+
+    args = jnp.full((2, 2, 3, 3), 0.05), jnp.ones((1, 2, 8, 8))
+    jg.verify(gradient(loss), gradient(remat(loss)), *args)
+    assert remat(loss).graph(*args).regions
+    assert "stablehlo.case" not in gradient(remat(loss)).lower(*args).as_text()

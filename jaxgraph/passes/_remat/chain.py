@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Var
 from numpy.typing import NDArray
 
+from jaxgraph._jax.checkpoint import uses_stand_in
 from jaxgraph._jax.types import byte_size
 
 from .saved import Saved
@@ -61,6 +62,8 @@ class Chain:
                 saves[block[position], block[first_save[value]]] += size[value]
         # [a, b]: the bytes made between cuts a and b that are used after b, and saved before it.
         self._leaving = _between(np.cumsum(uses[:, ::-1], axis=1)[:, ::-1])
+        # A branch keeps the cotangents that it was given until it ends.
+        self._held = self._leaving if uses_stand_in() else np.zeros_like(self._leaving)
         self._needs = [_between(np.cumsum(saves, axis=1) - saves)]
 
     def need(self, depth: int) -> int:
@@ -77,8 +80,8 @@ class Chain:
 
     def _need(self, depth: int) -> NDArray[np.float64]:
         while len(self._needs) <= depth:
-            shallower = self._needs[-1]
-            need = shallower.copy()
+            shallower = self._recomputed(len(self._needs) - 1)
+            need = self._needs[-1].copy()
             for a in reversed(range(len(need) - 2)):
                 later = slice(a + 1, None)
                 rest = self._leaving[a, later, None] + need[later]
@@ -86,11 +89,15 @@ class Chain:
             self._needs.append(need)
         return self._needs[depth]
 
+    def _recomputed(self, depth: int) -> NDArray[np.float64]:
+        """What a span needs while it is recomputed."""
+        return self._need(depth) + self._held
+
     def _plan(self, first: int, last: int, budget: float) -> list[Span]:
         depth = next(d for d in range(MAX_DEPTH + 1) if self._need(d)[first, last] <= budget)
         if depth == 0:
             return []
-        fits = self._need(depth - 1)
+        fits, as_last = self._recomputed(depth - 1), self._need(depth - 1)
         # The fewest bytes kept on reaching each cut, and the cut before it on that way.
         kept, before = np.full(last + 1, np.inf), np.zeros(last + 1, int)
         kept[first] = 0
@@ -102,12 +109,12 @@ class Chain:
             )
             if cut > first:
                 kept[cut], before[cut] = ways.min(), ways.argmin()
-            if kept[cut] + fits[cut, last] <= budget:
+            if kept[cut] + as_last[cut, last] <= budget:
                 break
         spans = self._plan(cut, last, budget - kept[cut])
         while cut != first:
             start = int(before[cut])
-            inner = self._plan(start, cut, budget - kept[start])
+            inner = self._plan(start, cut, budget - kept[start] - self._held[start, cut])
             spans.insert(0, Span(self._cuts[start], self._cuts[cut], inner))
             cut = start
         return spans

@@ -28,8 +28,8 @@ def rematerialize(budget: float | None = None) -> Pass:
     ...     for _ in range(16):
     ...         x = jnp.tanh(x)
     ...     return x.sum()
-    >>> len(transform(loss, rematerialize()).graph(jnp.ones(100)).regions)
-    3
+    >>> transform(loss, rematerialize()).graph(jnp.ones(100)).regions[0].name
+    'recompute_0'
     """
     is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
     if budget is not None and not (is_number and budget >= 0):
