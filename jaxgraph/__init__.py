@@ -3,6 +3,7 @@
 from . import ops, optim, partition, passes, sparse
 from ._attrs import annotate
 from ._core import Graph, Node, Note, Region, trace
+from ._draw import draw
 from ._errors import GraphError, MismatchError
 from ._patterns import Rule, rewrite
 from ._transform import transform
@@ -18,6 +19,7 @@ __all__ = [
     "Region",
     "Rule",
     "annotate",
+    "draw",
     "ops",
     "optim",
     "optimize_for",

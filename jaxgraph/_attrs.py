@@ -84,6 +84,10 @@ def is_own_spelling(key: str) -> bool:
     return len(key) > 4 and key.startswith("__") and key.endswith("__")
 
 
+def is_attr_scope(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
 def plain_key(key: str) -> str:
     """The key as `node.attrs` has it."""
     return key[2:-2] if is_own_spelling(key) else key

@@ -1,5 +1,6 @@
 """The names that JAX records for an equation: its function, its scopes and its callers."""
 
+import functools
 import os
 from types import CodeType
 from typing import NamedTuple
@@ -14,6 +15,13 @@ class Call(NamedTuple):
 
     code: CodeType
     offset: int
+
+    @property
+    def source(self) -> str:
+        """`file:line`; empty in a library."""
+        file = self.code.co_filename
+        line = next((n for start, end, n in self.code.co_lines() if start <= self.offset < end), 0)
+        return f"{file}:{line}" if line and not is_library(file) else ""
 
 
 def function_name(eqn: JaxprEqn) -> str:
@@ -40,11 +48,10 @@ def calls_of(eqn: JaxprEqn) -> list[Call]:
     if (traceback := eqn.source_info.traceback) is None:
         return []
     frames = zip(*traceback.raw_frames(), strict=True)
-    return [Call(code, offset) for code, offset in frames if _is_telling(code)][::-1]
+    return [Call(c, offset) for c, offset in frames if _is_telling(c.co_filename, c.co_name)][::-1]
 
 
-def _is_telling(code: CodeType) -> bool:
-    file = code.co_filename
-    if not is_library(file):
-        return not is_machinery(file)
-    return code.co_name == "__call__" and f"{os.sep}nn{os.sep}" in file and not is_machinery(file)
+@functools.lru_cache(maxsize=4096)
+def _is_telling(file: str, function: str) -> bool:
+    is_layer = function == "__call__" and f"{os.sep}nn{os.sep}" in file
+    return (is_layer or not is_library(file)) and not is_machinery(file)
