@@ -7,7 +7,7 @@ from jaxgraph._jax.source import current_line, short
 
 from .._backend import Backend
 
-_NAMES = ("auto", "bfloat16", "channels_last", "openvino")
+_NAMES = ("attention", "auto", "bfloat16", "channels_last", "openvino")
 
 
 def load(name: str) -> Backend:

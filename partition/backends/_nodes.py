@@ -16,6 +16,15 @@ PRODUCTS = ("dot_general", CONVOLUTION)
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 # These only rearrange their operand, so a weight is still a weight after them.
 VIEWS = ("transpose", "reshape", "squeeze", "rev", "convert_element_type")
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne
+    neg nextafter not one_minus_square or pow pvary real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
+    sub tan tanh xor
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

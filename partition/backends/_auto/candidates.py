@@ -1,14 +1,17 @@
 """The lists of backends that are worth trying on a graph."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxgraph._core import Graph
 
 from ... import split
-from .. import _NAMES
 
 _OPENVINO_BF16 = "openvino in bf16"
+_OPTIONS: dict[str, dict[str, Any]] = {
+    _OPENVINO_BF16: {"precision": "bf16"},
+    "attention": {"take_short": False},  # A short one would only race against itself.
+}
 # In order of preference, for ties. OpenVINO picks its own layout, but holds all of attention's
 # weights at once.
 _REWRITES = (("attention",), ("channels_last",), ("attention", "channels_last"))
@@ -36,12 +39,11 @@ def candidates(
         name, *_ = steps[-1].split()
         before = made.get(steps[:-1])
         # The derivative of an OpenVINO region is XLA's.
-        if before is None or name not in _NAMES or (for_grad and name == "openvino"):
+        if before is None or (for_grad and name == "openvino"):
             continue
         label = " + ".join(steps)
-        options = {"precision": "bf16"} if steps[-1] == _OPENVINO_BF16 else {}
         try:
-            after = split(name, True, **options)(before)
+            after = split(name, True, **_OPTIONS.get(steps[-1], {}))(before)
         except ModuleNotFoundError:
             remarks += [f"{label} is not installed"] if steps == (name,) else []
         except Exception as error:  # XLA alone is always there to fall back on.

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxgraph._core import Node
 
-from .._nodes import CONVOLUTION, rebind, shape_of
+from .._nodes import CONVOLUTION, ELEMENTWISE, rebind, shape_of
 from .orders import Order, is_moved, original, places, stored, through_reshape, without
 
 
@@ -21,14 +21,6 @@ class Move(NamedTuple):
 # From a node and the orders that its operands come in. None asks for the original orders.
 Rule: TypeAlias = Callable[[Node, list[Order]], Move | None]
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne
-    neg nextafter not one_minus_square or pow pvary real reduce_precision rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor
-"""
 _WINDOWS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 # The parameters with an entry for each axis, and those that name axes.
 _PER_AXIS = {
@@ -185,7 +177,7 @@ def _gather(node: Node, orders: list[Order]) -> Move | None:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys([*_ELEMENTWISE.split(), *_PER_AXIS, *_NAMES_AXES], _keeps_axes),
+    **dict.fromkeys([*ELEMENTWISE, *_PER_AXIS, *_NAMES_AXES], _keeps_axes),
     **dict.fromkeys(_SELECTING_WINDOWS, _selecting_window),
     **dict.fromkeys(_DROPS_AXES, _drops_axes),
     CONVOLUTION: _convolution,

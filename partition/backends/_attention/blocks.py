@@ -1,0 +1,123 @@
+"""Running attention a block of queries at a time.
+
+A block has all the keys, so its rows are computed just as the original's are. Each block is a
+`jax.checkpoint`, so JAX derives a backward pass that also holds one block at a time.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgraph._core import Region
+
+from .._nodes import shape_of
+from .axes import Axis, Role, flat, having, volume
+from .search import Attention
+from .terms import Term
+from .tiles import Tile, compute, sources
+
+# Each loop's axis and step, outermost first. Only the last step can be more than 1.
+Loops: TypeAlias = Sequence[tuple[Axis, int]]
+_Block: TypeAlias = Callable[[Mapping[Term, Tile], Mapping[Axis, int], Any], list[Any]]
+
+# The scores in a block, and the most that are faster left whole. A CPU's block stays in its
+# cache. An accelerator's must keep all of its cores busy.
+_CPU_SCORES, _ACCELERATOR_SCORES = (2**20, 2**22), (2**26, 2**28)
+# With fewer rows, a product spends its time reading the keys.
+_MIN_ROWS = 128
+
+
+def plan_loops(attention: Attention, block_size: int | None, platform: str) -> Loops:
+    """No loops if it is best left whole."""
+    if block_size is None:
+        in_block, left_whole = _CPU_SCORES if platform == "cpu" else _ACCELERATOR_SCORES
+        if volume(attention.axes) <= left_whole:
+            return []
+        block_size = max(in_block // volume(having(Role.KEY, attention.axes)), _MIN_ROWS)
+    outer = sorted(axis for axis in attention.axes if axis.role != Role.KEY)
+    while outer and outer[-1].size <= block_size:
+        block_size //= outer.pop().size
+    return [(axis, _step(axis.size, block_size) if axis == outer[-1] else 1) for axis in outer]
+
+
+def _step(size: int, most: int) -> int:
+    """An even split if one is near, since a last, shorter block is compiled separately."""
+    fewest = -(-size // most)
+    even = (size // count for count in range(fewest, 2 * fewest) if size % count == 0)
+    return next(even, -(-size // fewest))
+
+
+def in_blocks(attention: Attention, loops: Loops, region: Region) -> Callable[..., list[Any]]:
+    by_value = {term.value: term for term in attention.terms if term.node}
+    results = [by_value[value] for value in dict.fromkeys(region.outputs)]
+    dropped = {axis for axis, step in loops if step == 1}
+    multiplied = {x for term in attention.terms if term.kind == "product" for x in term.operands}
+
+    def block(given: Mapping[Term, Tile], sizes: Mapping[Axis, int], turn: Any) -> list[Any]:
+        @partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
+        def run(arrays: list[Any], turn: Any) -> list[Any]:
+            tiles = {}
+            for (term, tile), array in zip(given.items(), arrays, strict=True):
+                if term not in multiplied and tile.axes:
+                    # Or JAX would lift a mask out of the loop over heads, and store all of it.
+                    array, _ = lax.optimization_barrier((array, turn))
+                if array.dtype != term.value.aval.dtype:
+                    array = array.astype(term.value.aval.dtype)
+                tiles[term] = Tile(array, tile.axes)
+            tiles = compute(attention.terms, tiles, sizes)
+            return [tiles[t].spread(set(flat(t.layout)) - dropped, sizes).array for t in results]
+
+        return run([tile.array for tile in given.values()], turn)
+
+    def blocked(*inputs: Any) -> list[Any]:
+        given = sources(attention.terms, dict(zip(region.inputs, inputs, strict=True)))
+        given = {term: _widened(tile, loops) for term, tile in given.items()}
+        arrays = {
+            term.value: Tile(array, tuple(sorted(flat(term.layout)))).arranged(
+                term.layout, shape_of(term.value)
+            )
+            for term, array in zip(results, _loop(block, loops, given, 0), strict=True)
+        }
+        return [arrays[value] for value in region.outputs]
+
+    return blocked
+
+
+def _widened(tile: Tile, loops: Loops) -> Tile:
+    """The gradient of what many blocks read is a sum over them, which needs float32."""
+    dtype = tile.array.dtype
+    is_reread = any(axis not in tile.axes for axis, _ in loops)
+    if is_reread and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        return Tile(tile.array.astype(jnp.float32), tile.axes)
+    return tile
+
+
+def _loop(block: _Block, loops: Loops, given: Mapping[Term, Tile], turn: Any) -> list[Any]:
+    """The loops' axes come first in every tile that has them, and in every result."""
+    if not loops:
+        return block(given, {}, turn)
+    (axis, step), *inner = loops
+    cut = [term for term, tile in given.items() if axis in tile.axes]
+    count, rest = divmod(axis.size, step)
+
+    def part(size: int, parts: Sequence[Any], index: Any) -> list[Any]:
+        skip = int(step == 1)
+        tiles = {t: Tile(x, given[t].axes[skip:]) for t, x in zip(cut, parts, strict=True)}
+        if step == 1:
+            return _loop(block, inner, {**given, **tiles}, turn + index)
+        return block({**given, **tiles}, {axis: size}, turn + index)
+
+    arrays = [given[term].array for term in cut]
+    if step == 1:
+        return lax.map(lambda xs: part(1, *xs), (arrays, jnp.arange(count)))
+    stacks = [x[: count * step].reshape(count, step, *x.shape[1:]) for x in arrays]
+    results = lax.map(lambda xs: part(step, *xs), (stacks, jnp.arange(count)))
+    results = [y.reshape(count * step, *y.shape[2:]) for y in results]
+    if rest:  # Padding could make NaN, which would reach the gradient of the keys.
+        last = part(rest, [x[count * step :] for x in arrays], count)
+        results = [jnp.concatenate(pair) for pair in zip(results, last, strict=True)]
+    return results
