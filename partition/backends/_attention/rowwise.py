@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgraph._core import Node, trace
+from jaxgraph._core import Graph, Node
 
 from .._nodes import rebind
 
@@ -47,9 +47,10 @@ def _definition(node: Node) -> str:
 
 @cache
 def _definitions(_setting: bool) -> dict[str, RowFunction]:
+    scores = np.ones(2, np.float32)
     return {
         _definition(node): row
         for row in _WITH_CUSTOM_DERIVATIVES
-        for node in trace(partial(row.apply, (0,)), np.ones(2, np.float32)).nodes
+        for node in Graph.from_jaxpr(jax.make_jaxpr(partial(row.apply, (0,)))(scores)).nodes
         if node.op == "custom_jvp_call"
     }

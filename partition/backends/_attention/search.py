@@ -74,6 +74,7 @@ class Search:
         for side, value in enumerate(product.inputs):
             if isinstance(value, Literal) or value not in self._age:
                 continue
+            verdict: Attention | Decline | None
             if (unusual := unusual_shapes(product)) is not None:
                 verdict = unusual if self._softmax_before(value) else None
             else:
