@@ -40,7 +40,7 @@ def multipliers(graph: Graph, key: str, argnum: int) -> Any:
     key = plain_key(key)
     uses: _Uses = defaultdict(dict)
     _collect(graph.jaxpr.jaxpr, {value: value for value in graph.inputs}, (), key, uses)
-    arguments = graph._layouts[0].fill(graph.inputs) if graph._layouts else (graph.inputs, {})
+    arguments: Any = graph._layouts[0].fill(graph.inputs) if graph._layouts else (graph.inputs, {})
     if not 0 <= argnum < len(arguments[0]):
         raise GraphError(
             f"{where} has argnum={argnum}, but the graph was traced with {len(arguments[0])} "

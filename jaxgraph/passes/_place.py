@@ -85,6 +85,7 @@ def place_arguments(placed: Transformed[..., Any], /, *args: Any) -> tuple[Any, 
     def put(array: Any, value: object) -> Any:
         return jax.device_put(array, homes[id(value)]) if id(value) in homes else array
 
+    assert graph._layouts, "a transformed function's graph is traced, so it knows its arguments"
     return tuple(jax.tree.map(put, args, graph._layouts[0].fill(graph.inputs)[0]))
 
 

@@ -38,7 +38,8 @@ def best_chunking(scan: Node, depth: int) -> Chunking:
         # Each level costs the same at the optimum, counting the innermost steps as one level.
         fan_out = (length * max(step, 1) / max(carry, 1)) ** (1 / (levels + 1))
         fan_out = min(max(fan_out, 2), length ** (1 / levels))
-        sizes, size = [], length
+        sizes: list[int] = []
+        size = length
         while len(sizes) < levels and size > 1:
             sizes.append(size := _near_divisor(size, size / fan_out))
         candidate = chunking(tuple(sizes))
