@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .inference import minilm_case, resnet_case
 
@@ -48,6 +49,34 @@ def equinox_resnet18() -> Case:
         return head(x.mean((1, 2)))
 
     return jax.vmap(one_image, (None, 0)), params, (noise(BATCH, 3, 128, 128),)
+
+
+def resnet50_channels_first() -> Case:
+    """The pretrained ResNet-50 as PyTorch lays it out. `resnet50` shows what that layout costs."""
+
+    def conv_norm(p: Any, x: jax.Array, stride: int = 1) -> jax.Array:
+        y = lax.conv_with_general_padding(
+            x, p["w"], (stride,) * 2, [(p["w"].shape[-1] // 2,) * 2] * 2, None, None
+        )
+        mean, var, scale, bias = (p[k][:, None, None] for k in ("mean", "var", "scale", "bias"))
+        return (y - mean) * lax.rsqrt(var + 1e-5) * scale + bias
+
+    def model(params: Any, x: jax.Array) -> jax.Array:
+        x = jax.nn.relu(conv_norm(params["stem"], x, 2))
+        padding = ((0, 0), (0, 0), (1, 1), (1, 1))
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), padding)
+        for stage, blocks in enumerate(params["stages"]):
+            for position, block in enumerate(blocks):
+                stride = 2 if stage and not position else 1
+                narrow, mix, widen = block["convs"]
+                y = jax.nn.relu(conv_norm(mix, jax.nn.relu(conv_norm(narrow, x)), stride))
+                x = conv_norm(block["shortcut"], x, stride) if "shortcut" in block else x
+                x = jax.nn.relu(x + conv_norm(widen, y))
+        return x.mean((2, 3)) @ params["head"]["w"] + params["head"]["b"]
+
+    _, params, (images,) = resnet_case(1)
+    params = jax.tree.map(lambda w: w.transpose(3, 2, 0, 1) if w.ndim == 4 else w, params)
+    return model, params, (images.transpose(0, 3, 1, 2),)
 
 
 def haiku_unet() -> Case:
@@ -121,5 +150,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "keras": keras_bottlenecks,
     "flax": flax_decoder,
     "resnet50": functools.partial(resnet_case, 1),
+    "resnet50_nchw": resnet50_channels_first,
     "minilm": functools.partial(minilm_case, BATCH),
 }

@@ -18,12 +18,19 @@ import jaxgraph as jg
 from jaxgraph._timing import median_seconds
 
 from .backend_models import CASES, Case, noise
+from .chart import record
 
 PLAIN = "jax.jit"
-CHANNELS_FIRST = ("equinox", "haiku", "keras")
+CHANNELS_FIRST = ("equinox", "haiku", "keras", "resnet50_nchw")
 # Inference with the weights closed over or passed in, and a step's loss and gradient.
 TASKS = ("frozen", "arguments", "training")
 PARTS = ("all", "channels_last", "bfloat16", "auto", "memory")
+HEADLINES = {
+    ("channels_last", "equinox", "frozen"),
+    ("channels_last", "resnet50_nchw", "frozen"),
+    ("bfloat16", "minilm", "frozen"),
+    ("bfloat16", "minilm", "training"),
+}
 
 
 def prepare(case: Case, task: str, backend: str) -> Callable[[], Any]:
@@ -63,7 +70,7 @@ def backends_for(part: str, model: str, task: str) -> list[str]:
     return chosen.get(part, ["bfloat16", *auto])
 
 
-def speed(case: Case, task: str, backends: list[str], seconds: float) -> None:
+def speed(case: Case, task: str, backends: list[str], seconds: float) -> dict[str, float]:
     runs = {backend: prepare(case, task, backend) for backend in (PLAIN, *backends)}
     expected, errors, startup = runs[PLAIN](), {}, {}
     for backend in backends:
@@ -82,6 +89,7 @@ def speed(case: Case, task: str, backends: list[str], seconds: float) -> None:
             + (f"  {best / times[backend]:.2f}x the best single" if backend == "auto" else ""),
             flush=True,
         )
+    return {backend: times[PLAIN] / times[backend] for backend in backends}
 
 
 def print_peaks(model: str, task: str, backend: str) -> None:
@@ -125,10 +133,12 @@ def main() -> None:
         case = None if arguments.part == "memory" else CASES[model]()
         for task in arguments.tasks:
             backends = arguments.backends or backends_for(arguments.part, model, task)
-            if case:
-                speed(case, task, backends, arguments.seconds)
-            else:
+            if not case:
                 memory(model, task, backends)
+                continue
+            for backend, speedup in speed(case, task, backends, arguments.seconds).items():
+                if (backend, model, task) in HEADLINES:
+                    record(f"{backend}: {model}, {task}", speedup)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from jax import Array, lax
 from jaxgraph import ops
 from jaxgraph._timing import median_seconds
 
+from .chart import record
+
 Run = Callable[[], object]
 Pool = Callable[[Array], Array]
 
@@ -107,6 +109,7 @@ def usual(options: argparse.Namespace) -> None:
         *("Layout", "Direction", "Forward ms", "Both ways ms", "Forward / (x + 1)"),
         *("Both ways: lax.cummax / ours", "Both ways: torch / ours", "Saved / input"),
     )
+    speedups = []
     for layout in options.layouts:
         x, cotangent = inputs(layout, USUAL)
         for direction in DIRECTIONS:
@@ -126,6 +129,8 @@ def usual(options: argparse.Namespace) -> None:
                 t["torch"] / t["both"] if torch_run else "no torch",
                 saved_share(pool, x),
             )
+            speedups.append(t["lax"] / t["both"])
+    record("corner_pool: with gradient, worst case", min(speedups))
 
 
 def sizes(options: argparse.Namespace) -> None:

@@ -12,6 +12,8 @@ import jaxgraph as jg
 from examples.pretrained import minilm, resnet
 from jaxgraph._timing import median_seconds
 
+from .chart import record
+
 
 def resnet_case(batch: int) -> tuple[Callable[..., Any], Any, tuple[Any, ...]]:
     noise = np.random.default_rng(0).integers(0, 256, (batch, 224, 224, 3))
@@ -49,6 +51,8 @@ def measure(name: str, batch: int) -> None:
         error = abs(run() - expected).max() / abs(expected).max()
         speedup = baseline / seconds[label]
         print(f"  {label:36}{seconds[label] * 1e3:8.1f} ms {speedup:6.2f}x  error {error:.1e}")
+        if batch == 1 and label in ("openvino f32", "openvino bf16"):
+            record(f"{label}: {name}", speedup)
 
 
 def main() -> None:
