@@ -49,7 +49,8 @@ class CallMaker:
     """
 
     def __init__(self) -> None:
-        self._sample = jax.make_jaxpr(jax.jit(lambda x: -x).__call__)(0.0).eqns[0]
+        with jax.disable_jit(False):
+            self._sample = jax.make_jaxpr(jax.jit(lambda x: -x).__call__)(0.0).eqns[0]
 
     def call(
         self,
