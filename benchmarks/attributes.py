@@ -1,6 +1,8 @@
 """How fast a graph is composed, with and without attribute scopes."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import jaxgraph as jg
 from jaxgraph._timing import median_seconds
 
-OPS = 2000
+OPS = 1000
 
 
 def ten(a: Any, b: Any) -> Any:
@@ -18,23 +20,27 @@ def ten(a: Any, b: Any) -> Any:
     return a
 
 
-def compose(scoped: bool) -> int:
+def compose(scope: Callable[[int], Any]) -> int:
     def chain(a: Any, b: Any) -> Any:
         for index in range(OPS // 10):
-            if scoped:
-                with jg.annotate(lr_mult=index, ctx_group=f"layer{index}"):
-                    a = ten(a, b)
-            else:
+            with scope(index):
                 a = ten(a, b)
         return a
 
     return len(jax.make_jaxpr(chain)(jnp.ones(4), jnp.ones(4)).eqns)
 
 
+SCOPES: dict[str, Callable[[int], Any]] = {
+    "no scopes": contextlib.nullcontext,
+    "jax.named_scope": lambda index: jax.named_scope(f"layer{index}"),
+    "jg.annotate": lambda index: jg.annotate(lr_mult=index, ctx_group=f"layer{index}"),
+}
+
+
 def main() -> None:
-    ways = {"no scopes": False, "a new scope every ten ops": True}
-    seconds = median_seconds({k: functools.partial(compose, v) for k, v in ways.items()}, rounds=41)
-    print(f"JAX {jax.__version__}")
+    ways = {name: functools.partial(compose, scope) for name, scope in SCOPES.items()}
+    seconds = median_seconds(ways, rounds=101)
+    print(f"JAX {jax.__version__}; a new scope every ten ops")
     for name, time in seconds.items():
         print(
             f"{name}: {OPS / time:,.0f} ops a second ({time / seconds['no scopes']:.3f} the time)"
