@@ -6,7 +6,8 @@ from jax.extend.core import check_jaxpr
 
 import jaxgraph as jg
 
-from .programs import LIBRARY_PROGRAMS, NO_VMAP, PROGRAMS
+from .library_programs import LIBRARY_PROGRAMS
+from .programs import NO_VMAP, PROGRAMS
 
 BUILDERS = PROGRAMS | LIBRARY_PROGRAMS
 NAMES = list(BUILDERS)
