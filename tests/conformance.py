@@ -1,5 +1,7 @@
 """Holding a transformation to the awkward programs, eagerly and under JAX's transformations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.extend.core import check_jaxpr
@@ -18,41 +20,51 @@ def total(result):
     return sum(x.sum() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating))
 
 
+USES = {
+    "eager": lambda f: f,
+    "jit": jax.jit,
+    "scan": lambda f: lambda x: jax.lax.map(f, jnp.stack([x, -x])),
+    "vmap": lambda f: jax.jit(lambda x: jax.vmap(f)(jnp.stack([x, -x]))),
+    "grad": lambda f: jax.jit(jax.grad(lambda x: total(f(x)))),
+    "jvp": lambda f: jax.jit(lambda x: jax.jvp(lambda x: total(f(x)), (x,), (x + 1,))),
+}
+
+
+def observe(fn, use, args, log):
+    """The result, and the host effects in order."""
+    x, *rest = args
+    log.clear()
+    result = jax.block_until_ready(USES[use](lambda x: fn(x, *rest))(jnp.copy(x)))
+    jax.effects_barrier()
+    # vmap makes one unordered callback into several, which XLA may run in any order.
+    return result, sorted(log) if use == "vmap" else list(log)
+
+
+@functools.cache
+def reference(name):
+    """What plain JAX gives for each use that it allows."""
+    fn, args, differentiable = BUILDERS[name]()
+    refused = {
+        "vmap": name in NO_VMAP,
+        "grad": not differentiable,
+        "jvp": not differentiable or "vjp" in name,
+    }
+    log = getattr(fn, "log", [])
+    return {use: observe(fn, use, args, log) for use in USES if not refused.get(use)}
+
+
 def check(name, convert):
     """Compare `convert(fn)` with `fn`, and return the graph that it runs."""
-    fn, (x, *rest), differentiable = BUILDERS[name]()
+    fn, args, _ = BUILDERS[name]()
     new_fn = convert(fn)
-    graph = new_fn.graph(x, *rest)
+    graph = new_fn.graph(*args)
     check_jaxpr(graph.jaxpr.jaxpr)
-
-    uses = {"eager": lambda f: f, "jit": jax.jit}
-    uses["scan"] = lambda f: lambda x: jax.lax.map(f, jnp.stack([x, -x]))
-    if name not in NO_VMAP:
-        uses["vmap"] = lambda f: jax.jit(lambda x: jax.vmap(f)(jnp.stack([x, -x])))
-    if differentiable:
-        uses["grad"] = lambda f: jax.jit(jax.grad(lambda x: total(f(x))))
-    if differentiable and "vjp" not in name:
-        uses["jvp"] = lambda f: jax.jit(lambda x: jax.jvp(lambda x: total(f(x)), (x,), (x + 1,)))
-
-    log = getattr(fn, "log", [])
-    for use, wrap in uses.items():
-        seen = []
-
-        def observed(f, wrap=wrap, seen=seen):
-            def run(x):
-                log.clear()
-                result = jax.block_until_ready(wrap(lambda x: f(x, *rest))(x))
-                jax.effects_barrier()
-                seen.append(list(log))
-                return result
-
-            return run
-
+    for use, (expected, expected_effects) in reference(name).items():
         try:
-            jg.verify(observed(fn), observed(new_fn), x, atol=1e-6)
+            result, effects = observe(new_fn, use, args, getattr(fn, "log", []))
+            jg.verify(lambda y=expected: y, lambda y=result: y, atol=1e-6)
+            assert effects == expected_effects
         except Exception as error:
             error.add_note(f"under {use}")
             raise
-        # vmap makes one unordered callback into several, which XLA may run in any order.
-        assert seen[0] == seen[1] or (use == "vmap" and sorted(seen[0]) == sorted(seen[1])), use
     return graph

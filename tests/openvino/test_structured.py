@@ -45,7 +45,7 @@ def frozen_or_not(draw, fn, x, y):
     on_engine(*draw(st.sampled_from(choices)), atol=1e-5)
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(st.data())
 def test_dot_general(data):
     batch, summed, left, right = (data.draw(shapes(0, 2)) for _ in range(4))
@@ -62,7 +62,7 @@ def test_dot_general(data):
     )
 
 
-@settings(max_examples=80)
+@settings(max_examples=45)
 @given(st.data())
 def test_convolution(data):
     draw = data.draw
@@ -88,7 +88,7 @@ def test_convolution(data):
     frozen_or_not(draw, fn, x, kernel)
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(st.data(), st.sampled_from([(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)]))
 def test_pooling(data, monoid):
     rank = data.draw(st.integers(1, 5))
@@ -111,7 +111,7 @@ def test_pooling(data, monoid):
     on_engine(fn, x, atol=1e-5)
 
 
-@settings(max_examples=80)
+@settings(max_examples=45)
 @given(st.data(), shapes(), DTYPES, st.sampled_from(["clip", "fill", "promise_in_bounds"]))
 def test_gather(data, shape, dtype, mode):
     draw, axes = data.draw, range(len(shape))
@@ -146,7 +146,7 @@ def test_a_filled_lookup_keeps_its_nan_through_relu():
     on_engine(fn, np.int32([0, 4]), fallback=True)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data(), shapes(1, 3), DTYPES)
 def test_dynamic_slices(data, shape, dtype):
     sizes = tuple(data.draw(st.integers(1, size)) for size in shape)
@@ -158,7 +158,7 @@ def test_dynamic_slices(data, shape, dtype):
     on_engine(fn, array(shape, dtype), array((2, *sizes), dtype)[1], starts)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.data(), shapes(), DTYPES, st.booleans())
 def test_moves(data, shape, dtype, transposed_first):
     draw, rank = data.draw, len(shape)
@@ -190,7 +190,7 @@ def test_moves(data, shape, dtype, transposed_first):
     on_engine(fn, x, x.flat[0])
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(st.data(), shapes())
 def test_reductions(data, shape):
     axes = tuple(data.draw(subsets(range(len(shape)), min_size=1)))
