@@ -2,5 +2,17 @@
 
 from ._array import RowSparse
 from ._ids import as_ids, distinct, per_row, put_rows, sum_rows, take_rows
+from ._mixing import ELEMENTWISE, REDUCING, mixes_rows
 
-__all__ = ["RowSparse", "as_ids", "distinct", "per_row", "put_rows", "sum_rows", "take_rows"]
+__all__ = [
+    "ELEMENTWISE",
+    "REDUCING",
+    "RowSparse",
+    "as_ids",
+    "distinct",
+    "mixes_rows",
+    "per_row",
+    "put_rows",
+    "sum_rows",
+    "take_rows",
+]

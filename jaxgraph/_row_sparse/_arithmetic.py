@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._ids import per_row, take_rows
+from ._mixing import first_mixer
 
 if TYPE_CHECKING:
     from ._array import RowSparse
@@ -29,6 +30,14 @@ def add(array: RowSparse, other: Any) -> RowSparse | Array:
         return add(other, array)
     ids = jnp.concatenate([array._row_ids(), other._row_ids()])
     return array._with_rows(jnp.concatenate([array.values, other.values]), ids).sum_duplicates()
+
+
+def subtract(left: Any, right: Any, sparse: type[RowSparse]) -> Any:
+    """Promote before negating, or an unsigned operand would wrap around."""
+    left, right = (x if isinstance(x, sparse) else jnp.asarray(x) for x in (left, right))
+    dtype = jnp.result_type(*(x.values if isinstance(x, sparse) else x for x in (left, right)))
+    negated = -(right if right.dtype == dtype else right.astype(dtype))
+    return add(left, negated) if isinstance(left, sparse) else add(negated, left)
 
 
 def scale(array: RowSparse, other: Any, op: Callable[[Array, Array], Array]) -> RowSparse:
@@ -61,6 +70,9 @@ def apply(array: RowSparse, f: Callable[[Array], Array]) -> RowSparse:
             raise ValueError(f"f must be elementwise, but turned one row into {of_zero.shape}.")
         if jnp.any(of_zero != 0):
             raise ValueError("f(0) is not 0, so the result is dense. Apply f to .todense().")
+    stand_ins = (jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype) for rows in (2, 3))
+    if name := first_mixer(*(jax.make_jaxpr(f)(x).jaxpr for x in stand_ins)):
+        raise ValueError(f"f must be elementwise, but applies {name} along rows. Use .todense().")
     summed = array.sum_duplicates()
     return summed._with_values(f(summed.values))
 

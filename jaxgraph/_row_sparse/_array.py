@@ -165,10 +165,10 @@ class RowSparse:
         return _arithmetic.add(self, other)
 
     def __sub__(self, other: Any) -> Any:
-        return _arithmetic.add(self, -other)
+        return _arithmetic.subtract(self, other, RowSparse)
 
     def __rsub__(self, other: Any) -> Any:
-        return _arithmetic.add(-self, other)
+        return _arithmetic.subtract(other, self, RowSparse)
 
     def __mul__(self, other: Any) -> RowSparse:
         return _arithmetic.scale(self, other, operator.mul)

@@ -9,7 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._jax.types import Value
+from jaxgraph._jax.types import Value, aval_of
+from jaxgraph._row_sparse import REDUCING, mixes_rows
 
 # What a value is computed from: the gradients, or the parameters and state.
 _GRADIENT, _HELD = frozenset({"gradient"}), frozenset({"held"})
@@ -18,7 +19,8 @@ _GRADIENT, _HELD = frozenset({"gradient"}), frozenset({"held"})
 def check_row_wise(update: Callable[..., Any], some: Sequence[Any], every: Sequence[Any]) -> None:
     """Trace `update(grads, state, params)` for some rows and for every row, and compare.
 
-    The two must be the same program, and may reduce over rows only what the gradient feeds.
+    The two must be the same program, must treat all rows alike, and may reduce over rows only
+    what the gradient feeds.
     """
     small, large = (jax.make_jaxpr(update)(*arguments).jaxpr for arguments in (some, every))
     grads = len(jax.tree.leaves(some[0]))
@@ -38,9 +40,12 @@ def _compare(small: Jaxpr, large: Jaxpr, inputs: Sequence[frozenset[str]]) -> li
         bodies = list(zip(jaxprs_in_params(few.params), jaxprs_in_params(many.params), strict=True))
         results = [_compare(*pair, operands) for pair in bodies]
         merged = frozenset().union(*operands)
-        drops_rows = _has_rows(few.invars, many.invars) and not _has_rows(few.outvars, many.outvars)
-        if drops_rows and merged == _HELD and not bodies:
-            _refuse(f"takes a {few.primitive.name} over a whole table, as a trust ratio does")
+        if mixes_rows(few, many):
+            name = few.primitive.name
+            if name not in REDUCING and not _is_inner_product(few):
+                _refuse(f"applies {name} along the rows, as freezing a row by its number does")
+            if merged == _HELD:
+                _refuse(f"takes a {name} over a whole table, as a trust ratio does")
         outputs = results[0] if few.primitive.name == "jit" else [merged] * len(few.outvars)
         sources.update(zip(few.outvars, outputs, strict=True))
     return list(map(sources_of, small.outvars))
@@ -51,8 +56,8 @@ def _summary(eqn: JaxprEqn) -> tuple[Any, ...]:
     return eqn.primitive.name, *literals
 
 
-def _has_rows(few: Sequence[Any], many: Sequence[Any]) -> bool:
-    return any(a.aval.shape != b.aval.shape for a, b in zip(few, many, strict=True))
+def _is_inner_product(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "dot_general" and not aval_of(eqn.outvars[0]).shape
 
 
 def _refuse(fault: str) -> NoReturn:

@@ -12,9 +12,9 @@ import optax
 from jax import Array
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import distinct, sum_rows
 
-from ._line import CALLER
 from ._loss import TracedLoss
 from ._optimizer import TablePlan, TableStep, TracedUpdate, all_rows, read_rows, run_update
 from ._parameters import Skeleton
@@ -125,6 +125,6 @@ def _plan_again(
     except (GraphError, Unproved) as error:
         cause = error
     raise GraphError(
-        f"The state passed at {CALLER} was made for another optimizer. Start this "
-        "one with trainer.init(old.params(state), *batch, opt_state=old.opt_state(state))."
+        f"The state passed at {short(current_line())} was made for another optimizer. Start "
+        "this one with trainer.init(old.params(state), *batch, opt_state=old.opt_state(state))."
     ) from cause

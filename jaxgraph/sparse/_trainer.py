@@ -16,7 +16,6 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
 from ._dot import as_jit_argument, is_scipy
-from ._line import naming_the_caller
 from ._loss import TracedLoss
 from ._optimizer import all_rows, new_ledger
 from ._parameters import Skeleton, abstract, as_dense
@@ -86,12 +85,12 @@ class Trainer:
             ]
             return TrainerState(held, carried, ledgers, plans[0])
 
-        naming_the_caller(jax.eval_shape, find_plan, stand_ins, _Batch.of(batch, named))
+        jax.eval_shape(find_plan, stand_ins, _Batch.of(batch, named))
         return jax.jit(build)(trained, carried, given)
 
     def step(self, state: TrainerState, /, *batch: Any, **named: Any) -> tuple[TrainerState, Any]:
         """The next state, and what `loss_fn` returned. It is compiled, and uses `state` up."""
-        return naming_the_caller(self._step, _usable(state), _Batch.of(batch, named))
+        return self._step(_usable(state), _Batch.of(batch, named))
 
     def params(self, state: TrainerState) -> Any:
         """A copy of the parameters, as plain optax would hold them now. This reads every row."""

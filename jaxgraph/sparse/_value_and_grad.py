@@ -14,7 +14,6 @@ from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 
-from ._line import naming_the_caller
 from ._loss import TracedLoss
 from ._parameters import Skeleton, as_dense
 from ._report import Report, write_report
@@ -92,7 +91,7 @@ class ValueAndGrad:
 
         names = ["params"] if self._is_single else [f"args[{n}]" for n in positions]
         skeleton, trained, carried = Skeleton.split(tuple(args[n] for n in positions), names)
-        traced = naming_the_caller(TracedLoss, loss, self._has_aux, skeleton, trained, carried)
+        traced = TracedLoss(loss, self._has_aux, skeleton, trained, carried)
         return traced, skeleton, trained
 
 

@@ -30,6 +30,7 @@ def test_an_idle_row_gets_no_momentum():
         optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.1)),
         optax.partition({"adam": optax.adam(0.1), "sgd": optax.sgd(0.1, 0.9)}, LABELS),
         optax.apply_if_finite(optax.adagrad(0.1), 3),
+        optax.stateless_with_tree_map(lambda g, _: g.at[:, 0].set(1)[:, ::-1] / jnp.vdot(g, g)),
     ],
 )
 def test_listed_rows_get_the_dense_update_and_others_none(inner):
@@ -58,6 +59,11 @@ def test_listed_rows_get_the_dense_update_and_others_none(inner):
         optax.adafactor(0.1),
         optax.clip_by_block_rms(1.0),
         optax.flatten(optax.adam(1.0)),
+        optax.stateless_with_tree_map(lambda g, _: g.at[0].set(0)),
+        optax.stateless_with_tree_map(lambda g, _: g * (jnp.arange(len(g)) > 1)[:, None]),
+        optax.stateless_with_tree_map(lambda g, _: g[::-1]),
+        optax.stateless_with_tree_map(lambda g, _: jnp.roll(g, 1, 0)),
+        optax.stateless_with_tree_map(lambda g, p: g @ ((g + p).T @ p)),
     ],
 )
 def test_an_optimizer_that_is_not_row_wise_is_refused(inner):

@@ -72,6 +72,13 @@ def test_arithmetic():
     assert X.sum() == DENSE.sum()
 
 
+def test_subtracting_unsigned_numbers_does_not_wrap():
+    small = RowSparse(np.array([[1, 2]], np.uint8), [1], SHAPE)
+    assert_holds(X - small, DENSE - small.todense())
+    assert_array_equal(X - OTHER.astype(np.uint8), DENSE - OTHER)
+    assert_array_equal(2.0 - small, 2.0 - small.todense())
+
+
 def test_adding_gradients_in_any_order():
     total = RowSparse(np.ones(3), [7, 1, 3], (9,)) + RowSparse(np.ones(3), [8, 1, 3], (9,))
     assert total.indices.tolist() == [1, 3, 7, 8, 9, 9]
@@ -140,6 +147,7 @@ def test_scan_vmap_and_capacity():
         (lambda: RowSparse.fromdense(DENSE, capacity=1), "2 rows do not fit"),
         (lambda: jax.jit(RowSparse.fromdense)(DENSE), "capacity="),
         (lambda: X.apply(jnp.exp), "is not 0"),
+        (lambda: X.apply(lambda x: x - x.mean()), "reduce_sum along rows"),
         (lambda: X + RowSparse.ones((5, 2)), "differ in shape"),
         (lambda: X * np.ones(6), "does not broadcast"),
         (lambda: np.asarray(X), "todense"),

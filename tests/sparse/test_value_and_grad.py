@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -118,6 +117,8 @@ def linen():
 
 
 def flax_nnx():
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     graph, state = nnx.split(
         nnx.Sequential(nnx.Embed(9, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs))

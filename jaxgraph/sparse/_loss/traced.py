@@ -11,8 +11,8 @@ from jax import Array
 from jaxgraph._core import trace
 from jaxgraph._core.signature import Layout, is_array, is_array_or_float
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
 
-from .._line import CALLER
 from .._parameters import Skeleton, abstract, is_row_sparse
 from .._walk import Unproved, dtype_of, shape_of
 from .collect import Collector, ReadRows, needed_for_ids
@@ -141,4 +141,4 @@ def _check_result(result: Any, has_aux: bool) -> None:
     else:
         cure = "The loss must be one floating-point number: take its mean or sum."
     types = jax.tree.map(lambda x: jax.typeof(x).str_short() if is_array(x) else x, result)
-    raise GraphError(f"The loss used at {CALLER} returns {types}. {cure}")
+    raise GraphError(f"The loss used at {short(current_line())} returns {types}. {cure}")

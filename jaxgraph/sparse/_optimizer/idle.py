@@ -16,11 +16,12 @@ from jax.extend.core import Literal, Var
 from jaxgraph._core import Node
 from jaxgraph._jax.equations import replay
 from jaxgraph._jax.types import Value
+from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
 
 from .._walk import constants_of, dtype_of, shape_of, variables
 from . import forms, scalars
 from .forms import Form, Term
-from .rowwise import ELEMENTWISE, REDUCING, RESHAPING, RowWise
+from .rowwise import RESHAPING, RowWise
 from .scalars import Expression, Scalar
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}

@@ -10,19 +10,12 @@ from jax.extend.core import Var
 from jaxgraph._core import Node
 from jaxgraph._jax.equations import replay
 from jaxgraph._jax.types import Value
+from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
 
 from .._walk import Unproved, Values, dtype_of, shape_of, variables
 from .traced import TracedUpdate
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter not or pow real
-    reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor""".split()  # noqa: SIM905
-)
 RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
-REDUCING = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
 
 
 class RowWise:

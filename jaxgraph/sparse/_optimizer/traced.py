@@ -12,8 +12,8 @@ from jax.extend.core import Var
 from jaxgraph._core import Graph
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.operands import is_plain_cond, primal_of
+from jaxgraph._jax.source import current_line, short
 
-from .._line import CALLER
 from .._parameters import Skeleton
 from .._walk import Values, live_nodes, shape_of
 
@@ -70,7 +70,7 @@ def _update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any
         return tx.update(grads, opt_state, params, value=value)
     except (TypeError, ValueError, AttributeError) as error:
         raise GraphError(
-            f"The optimizer used at {CALLER} cannot take a step: {error}\n"
+            f"The optimizer used at {short(current_line())} cannot take a step: {error}\n"
             "Trainer calls tx.update(grads, opt_state, params), and adds value=loss if that is "
             "required. An optimizer that needs more, such as a line search, needs its own loop."
         ) from error
