@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxgraph._core.signature import Layout, is_array
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse
 
@@ -80,6 +81,12 @@ class Skeleton:
 
         return jax.tree.map(fill, marked, is_leaf=is_row_sparse)
 
+    def picked_by(self, pick: Callable[[Any], Any]) -> list[int]:
+        """The positions of the trained arrays in the part of the tree that `pick` returns."""
+        marks = [_Position(index) for index in range(len(self.names))]
+        part = pick(self.model(marks, [None] * self.is_trained.count(False)))
+        return [leaf.index for leaf in jax.tree.leaves(part) if isinstance(leaf, _Position)]
+
 
 @dataclass(frozen=True)
 class _Position:
@@ -94,7 +101,20 @@ def abstract(array: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `array` has in JAX."""
     if isinstance(array, float):
         return jax.ShapeDtypeStruct((), jnp.result_type(array))
-    return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+    return jax.ShapeDtypeStruct(
+        array.shape, jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    )
+
+
+def typed_like(array: Any) -> jax.ShapeDtypeStruct:
+    """`abstract(array)`, with the sharding that is part of its type."""
+    sharding = typed_sharding(stored_array(array))
+    return abstract(array) if sharding.mesh.empty else abstract(array).update(sharding=sharding)
+
+
+def stored_array(array: Any) -> Any:
+    """The array whose sharding a parameter has. A RowSparse with some rows has none."""
+    return (array.values if array._is_full else None) if is_row_sparse(array) else array
 
 
 def _is_floating(leaf: Any) -> bool:

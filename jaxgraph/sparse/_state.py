@@ -6,9 +6,13 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxgraph._jax.meshes import as_automatic
+
+from ._mesh import Placement
 from ._optimizer import Layout, Ledger
 from ._parameters import Skeleton
 from ._report import Report
+from ._store import Store
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Plan:
     opt_structure: Any
     layouts: tuple[Layout, ...]
     """One for each sparse table."""
+    placement: Placement
     report: Report = field(compare=False)
 
     @property
@@ -36,6 +41,32 @@ class TrainerState:
     _carried: list[Array]
     _ledgers: list[Ledger]
     _plan: Plan = field(metadata={"static": True})
+
+    def _opened(self, placement: Placement) -> tuple[list[Array], dict[int, Store]]:
+        """The held arrays and the sparse tables, for use under `placement.automatic()`."""
+        held, ledgers = jax.tree.map(as_automatic, (self._stale, self._ledgers))
+        return held, {
+            table: Store(
+                layout, placement.shards(table), ledger, [held[i] for i in layout.positions]
+            )
+            for table, layout, ledger in zip(
+                self._plan.tables, self._plan.layouts, ledgers, strict=True
+            )
+        }
+
+    @classmethod
+    def _of(
+        cls,
+        held: list[Array],
+        carried: list[Array],
+        ledgers: list[Ledger],
+        plan: Plan,
+        placement: Placement,
+    ) -> "TrainerState":
+        """A state from arrays that were computed under `placement.automatic()`."""
+        specs = [placement.shards(table).by_row for table in plan.tables]
+        held = list(map(placement.hand_over, held, placement.specs))
+        return cls(held, carried, list(map(placement.hand_over, ledgers, specs)), plan)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("params", "opt_state"):

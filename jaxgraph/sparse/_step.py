@@ -3,23 +3,24 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._row_sparse import distinct, sum_rows
 
-from ._loss import TracedLoss
-from ._optimizer import TablePlan, TableStep, TracedUpdate, all_rows, read_rows, run_update
+from ._loss import RowLoss, TracedLoss
+from ._mesh import Placement
+from ._optimizer import TablePlan, TracedUpdate
 from ._parameters import Skeleton
 from ._report import write_report
 from ._state import Plan, TrainerState
+from ._store import Opened, Store, StoreStep
 from ._walk import Unproved, Values
 
 
@@ -30,13 +31,15 @@ def make_plan(
     skeleton: Skeleton,
     trained: Sequence[Any],
     opt_state: Any,
+    placement: Placement,
 ) -> Plan:
     """Choose the sparse tables. `line` is where the user handed over the optimizer."""
     update = TracedUpdate(tx, skeleton, trained, opt_state, loss.loss_type, loss.tables)
     obstacles, plans = dict(loss.obstacles), {}
+    placement = placement.with_hidden_tables(loss.tables, trained)
     for table in loss.tables:
         try:
-            plans[table] = TablePlan(update, table)
+            plans[table] = TablePlan(update, table, placement.shards(table).count)
         except Unproved as obstacle:
             named = obstacle.reason.replace("the optimizer", f"the optimizer given at {line}", 1)
             obstacles[table] = Unproved(named, obstacle.node)
@@ -47,79 +50,88 @@ def make_plan(
     plans = {table: plan for table, plan in plans.items() if table not in obstacles}
     report = write_report(skeleton.names, list(plans), obstacles)
     layouts = tuple(plan.layout for plan in plans.values())
-    return Plan(skeleton, jax.tree.structure(opt_state), layouts, report)
+    for table in plans:
+        placement.check_table(table, skeleton.names[table])
+    owners = {position: layout.positions[0] for layout in layouts for position in layout.positions}
+    placement = placement.with_state(skeleton.trainable(trained), opt_state, owners)
+    return Plan(skeleton, jax.tree.structure(opt_state), layouts, placement, report)
 
 
 def take_step(
-    loss_fn: Callable[[Any], Any],
-    has_aux: bool,
-    tx: optax.GradientTransformation,
-    state: TrainerState,
+    loss: TracedLoss, tx: optax.GradientTransformation, state: TrainerState, placement: Placement
 ) -> tuple[TrainerState, Any]:
-    plan, held = state._plan, list(state._stale)
-    count = len(plan.skeleton.names)
-    loss = TracedLoss(loss_fn, has_aux, plan.skeleton, held[:count], state._carried)
-    update, plans = _plan_again(loss, tx, state)
-    stores = {
-        layout.positions[0]: (layout, ledger, [held[position] for position in layout.positions])
-        for layout, ledger in zip(plan.layouts, state._ledgers, strict=True)
-    }
-
+    plan, count = state._plan, len(state._plan.skeleton.names)
+    held, stores = state._opened(placement)
+    update, plans = _plan_again(loss, tx, plan, held)
     # A batch of another form may use a table in ways that the first batch did not.
-    whole = [table for table in stores if table in loss.other_uses]
-    for table in whole:
+    for table in stores.keys() & loss.other_uses.keys():
         note = write_report(plan.skeleton.names, [], {table: loss.other_uses[table]})
         warnings.warn(f"For batches like this one, {note}", stacklevel=2)
-        (held[table],) = all_rows(*stores[table], [0])
-    looked_up = [table for table in stores if table not in whole]
-    on_rows = loss.on_rows(looked_up, held[:count], lambda t, ids: read_rows(*stores[t], ids)[0][0])
 
-    ids, rows, grad_slots, operands = {}, {}, {}, {}
-    for table in stores:
-        total = len(held[table])
-        if table in whole:
-            ids[table] = jnp.arange(total, dtype=jnp.int32)
-            rows[table], ids[table] = read_rows(*stores[table], ids[table])
-            continue
-        reads = on_rows.reads(table)
-        ids[table], slots = distinct(reads.ids, total)
-        if not reads.ids.size:
-            ids[table] = jnp.full(1, total, jnp.int32)
-        rows[table], ids[table] = read_rows(*stores[table], ids[table])
-        operands[table] = rows[table][0].at[slots].get(mode="clip")
-        grad_slots[table] = jnp.where(reads.has_gradient, slots, len(ids[table]))
-    result, grads = on_rows.value_and_grad(operands)
-    for table, slots in grad_slots.items():
-        grads[table] = sum_rows(grads[table], slots, len(ids[table])).astype(held[table].dtype)
+    on_rows, opened, rows = open_rows(loss, held[:count], stores)
+    result, grads = on_rows.value_and_grad(rows)
+    dense = [
+        None if n in opened else placement.pin(grads[n], placement.specs[n]) for n in range(count)
+    ]
+    shared = Values(update.graph, [*dense, *held, jax.tree.leaves(result)[0]])
+    steps = {}
+    for table, store in stores.items():
+        if table in opened:
+            touched = store.touched(opened[table], on_rows.reads(table), grads[table])
+        else:
+            touched = store.all_touched(grads[table])
+        steps[table] = StoreStep(plans[table], store, touched, shared)
+    _run_update(update, shared, steps.values())
 
-    value: Array = result[0] if has_aux else result
-    shared = Values(update.graph, [*(grads[number] for number in range(count)), *held, value])
-    steps = {
-        table: TableStep(
-            plans[table], ledger, leaves, ids[table], rows[table], grads[table], shared
-        )
-        for table, (_, ledger, leaves) in stores.items()
-    }
-    run_update(update, shared, steps)
     new_held, ledgers = shared.arrays(update.graph.outputs), []
     for step in steps.values():
         leaves, ledger = step.finish()
         ledgers.append(ledger)
         for position, leaf in zip(step.plan.layout.positions, leaves, strict=True):
             new_held[position] = leaf
-    plan = dataclasses.replace(plan, opt_structure=update.new_structure)
-    return TrainerState(new_held, state._carried, ledgers, plan), result
+    if not update.keeps_structure:
+        new_state = update.new_structure.unflatten(new_held[count:])
+        placement = placement.with_state(plan.skeleton.trainable(held[:count]), new_state, {})
+        specs = dataclasses.replace(plan.placement, specs=placement.specs)
+        plan = dataclasses.replace(plan, opt_structure=update.new_structure, placement=specs)
+    new = TrainerState._of(new_held, state._carried, ledgers, plan, placement)
+    return new, placement.hand_over(result, PartitionSpec())
+
+
+def open_rows(
+    loss: TracedLoss, trained: Sequence[Array], stores: Mapping[int, Store]
+) -> tuple[RowLoss, dict[int, Opened], dict[int, list[Array]]]:
+    """Bring up to date what `loss` reads: the rows of the tables that it looks up, others whole."""
+    whole = {n: store.whole([0])[0] for n, store in stores.items() if n in loss.other_uses}
+    trained = [whole.get(number, x) for number, x in enumerate(trained)]
+    looked_up = [table for table in stores if table not in whole]
+    on_rows = loss.on_rows(looked_up, trained, lambda table, ids: stores[table].look_up(ids))
+    opened, rows = {}, {}
+    for table in looked_up:
+        opened[table], rows[table] = stores[table].open([x.ids for x in on_rows.reads(table)])
+    return on_rows, opened, rows
+
+
+def _run_update(update: TracedUpdate, shared: Values, steps: Collection[StoreStep]) -> None:
+    """Compute in `shared` all of the update that does not belong to the rows of a sparse table."""
+    reducers = {node: step for step in steps for node in step.plan.rowwise.reductions}
+    owned = set().union(*(step.plan.rowwise.owned for step in steps))
+    for node in update.nodes:
+        if node in reducers:
+            shared.write(node, [reducers[node].reduce(node)])
+        elif owned.isdisjoint(node.outputs):
+            shared.run(node)
 
 
 def _plan_again(
-    loss: TracedLoss, tx: optax.GradientTransformation, state: TrainerState
+    loss: TracedLoss, tx: optax.GradientTransformation, plan: Plan, held: Sequence[Array]
 ) -> tuple[TracedUpdate, dict[int, TablePlan]]:
     """Repeat what `make_plan` proved. A state keeps only the outcome, which can be hashed."""
-    plan, count, cause = state._plan, len(state._plan.skeleton.names), None
-    trained, opt_state = state._stale[:count], plan.opt_structure.unflatten(state._stale[count:])
+    count, cause = len(plan.skeleton.names), None
+    trained, opt_state = held[:count], plan.opt_structure.unflatten(held[count:])
     try:
         update = TracedUpdate(tx, plan.skeleton, trained, opt_state, loss.loss_type, plan.tables)
-        plans = {table: TablePlan(update, table) for table in plan.tables}
+        plans = {n: TablePlan(update, n, plan.placement.shards(n).count) for n in plan.tables}
         if tuple(found.layout for found in plans.values()) == plan.layouts:
             return update, plans
     except (GraphError, Unproved) as error:

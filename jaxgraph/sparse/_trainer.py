@@ -1,34 +1,38 @@
 """Training with any optax optimizer, at the cost of the rows touched."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxgraph._core.signature import Layout, is_array_or_number
 from jaxgraph._core.trace import check_callable
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._row_sparse import as_ids
 
-from ._dot import as_jit_argument, is_scipy
-from ._loss import TracedLoss
-from ._optimizer import all_rows, new_ledger
-from ._parameters import Skeleton, abstract, as_dense
+from ._batch import Batch, trace_loss
+from ._mesh import Placement, find_placement, move
+from ._parameters import Skeleton, abstract, as_dense, stored_array, typed_like
+from ._read import current, evaluate, find_table, rows_at, trace_on_state
 from ._report import Report
-from ._state import TrainerState
+from ._state import Plan, TrainerState
 from ._step import make_plan, take_step
+from ._store import Store
 
 
 class Trainer:
     """Trains `loss_fn(params, *batch)` with the optax transform `tx`, to the dense result.
 
     A table that is only looked up costs the rows touched, if `tx` can be proved to allow that.
-    All else is trained densely, and `report` says why.
+    All else is trained densely, and `report` says why. A table that is sharded by rows stays so,
+    with its optimizer state, and only the touched rows cross devices.
 
     >>> trainer = Trainer(lambda table, ids: table[ids].sum(), optax.sgd(1.0, momentum=0.5))
     >>> state = trainer.init(jnp.zeros(1000), 0)
@@ -52,8 +56,10 @@ class Trainer:
         self._loss_fn, self._tx, self._has_aux = loss_fn, tx, has_aux
         self._line = short(current_line())
 
-        def step(state: TrainerState, batch: _Batch) -> tuple[TrainerState, Any]:
-            return take_step(batch.bind(loss_fn), has_aux, tx, state)
+        def step(state: TrainerState, batch: Batch) -> tuple[TrainerState, Any]:
+            loss, placement = trace_on_state(loss_fn, has_aux, state, batch)
+            with placement.automatic():
+                return take_step(loss, tx, state, placement)
 
         self._step = jax.jit(step, donate_argnums=0)
 
@@ -65,88 +71,103 @@ class Trainer:
         `opt_state` resumes a run, from `Trainer.opt_state` or from plain optax.
         """
         skeleton, trained, carried = Skeleton.split(params)
-        stand_ins = list(map(abstract, trained))
-        fresh = jax.eval_shape(self._tx.init, skeleton.trainable(stand_ins))
+        placement, mesh = find_placement(skeleton.names, list(map(stored_array, trained)))
+        fresh = jax.eval_shape(self._tx.init, skeleton.trainable(list(map(abstract, trained))))
         given = None if opt_state is None else _matching(opt_state, fresh)
-        plans = []
-
-        def find_plan(trained: list[Array], batch: _Batch) -> None:
-            loss = TracedLoss(batch.bind(self._loss_fn), self._has_aux, skeleton, trained, carried)
-            plans.append(make_plan(loss, self._tx, self._line, skeleton, trained, fresh))
+        plan = self._plan(skeleton, placement, trained, carried, fresh, Batch.of(batch, named))
 
         def build(trained: list[Any], carried: list[Any], given: Any) -> TrainerState:
-            trained = [as_dense(x).astype(x.dtype) for x in trained]
-            if given is None:
-                given = jax.tree.leaves(self._tx.init(skeleton.trainable(trained)))
-            held, carried = jax.tree.map(jnp.copy, ([*trained, *given], carried))
-            ledgers = [
-                new_ledger(layout, [held[position] for position in layout.positions])
-                for layout in plans[0].layouts
-            ]
-            return TrainerState(held, carried, ledgers, plans[0])
+            placement = plan.placement.beside(trained, given)
+            with placement.automatic():
+                trained, given = jax.tree.map(as_automatic, (trained, given))
+                trained = [as_dense(x).astype(x.dtype) for x in trained]
+                if given is None:
+                    given = jax.tree.leaves(self._tx.init(skeleton.trainable(trained)))
+                held = list(map(placement.pin, map(jnp.copy, [*trained, *given]), placement.specs))
+                ledgers = [
+                    Store.new(x, placement.shards(table), [held[i] for i in x.positions]).ledger
+                    for table, x in zip(plan.tables, plan.layouts, strict=True)
+                ]
+                return TrainerState._of(held, carried, ledgers, plan, placement)
 
-        jax.eval_shape(find_plan, stand_ins, _Batch.of(batch, named))
-        return jax.jit(build)(trained, carried, given)
+        if mesh is not None:
+            specs = plan.placement.specs
+            trained = [move(x, mesh, spec) for x, spec in zip(trained, specs, strict=False)]
+            given = given and list(map(move, given, repeat(mesh), specs[len(trained) :]))
+            carried = [move(x, mesh, None) for x in carried]
+        return jax.jit(lambda t, c, g: build(t, list(map(jnp.copy, c)), g))(trained, carried, given)
+
+    def _plan(
+        self,
+        skeleton: Skeleton,
+        placement: Placement,
+        trained: list[Any],
+        carried: list[Any],
+        opt_state: Any,
+        batch: Batch,
+    ) -> Plan:
+        plans = []
+
+        def find(trained: list[Array], carried: list[Array], batch: Batch) -> None:
+            here = placement.beside(batch)
+            loss = trace_loss(self._loss_fn, self._has_aux, skeleton, here, trained, carried, batch)
+            with here.automatic():
+                plans.append(
+                    make_plan(loss, self._tx, self._line, skeleton, trained, opt_state, placement)
+                )
+
+        jax.eval_shape(find, list(map(typed_like, trained)), list(map(typed_like, carried)), batch)
+        return plans[0]
 
     def step(self, state: TrainerState, /, *batch: Any, **named: Any) -> tuple[TrainerState, Any]:
         """The next state, and what `loss_fn` returned. It is compiled, and uses `state` up."""
-        return self._step(_usable(state), _Batch.of(batch, named))
+        return self._step(_usable(state), Batch.of(batch, named))
 
     def params(self, state: TrainerState) -> Any:
         """A copy of the parameters, as plain optax would hold them now. This reads every row."""
         skeleton = _usable(state)._plan.skeleton
-        trained = _current(state, range(len(skeleton.names)))
+        trained = current(state, range(len(skeleton.names)))
         return skeleton.model(trained, jax.tree.map(jnp.copy, state._carried))
 
     def opt_state(self, state: TrainerState) -> Any:
         """A copy of the optimizer's state, as plain optax would hold it now."""
         plan = _usable(state)._plan
-        leaves = _current(state, range(len(plan.skeleton.names), len(state._stale)))
+        leaves = current(state, range(len(plan.skeleton.names), len(state._stale)))
         return plan.opt_structure.unflatten(leaves)
+
+    def rows(self, state: TrainerState, ids: Any, table: Any = None) -> Array:
+        """The up-to-date rows `ids` of a table, at the cost of those rows and on every device.
+
+        Ids may have any shape, and repeat. As in `jnp.take`, a negative id counts from the end,
+        and one that is out of range gives NaN. `table` is a path as `report` prints it, a key in
+        that path, or a function that picks the table from the parameters. It can be left out if
+        only one is sparse.
+        """
+        position = find_table(_usable(state)._plan, table)
+        return rows_at(state, position, as_ids(ids, len(state._stale[position])))
+
+    def evaluate(
+        self, state: TrainerState, fn: Callable[..., Any], /, *batch: Any, **named: Any
+    ) -> Any:
+        """`fn(trainer.params(state), *batch)`, at the cost of the rows that it looks up.
+
+        It is compiled once for each `fn`, so pass the same function each time.
+        """
+        check_callable(fn)
+        return evaluate(fn, _usable(state), Batch.of(batch, named))
 
     def report(self, state: TrainerState) -> Report:
         """Which tables are sparse (`.sparse`), and why others are not (`.notes`). Print it."""
         report = _usable(state)._plan.report
-        passes = sum(int(ledger.passes.sum()) for ledger in state._ledgers)
+        # Shards count for themselves. Reading only local ones lets one process call this alone.
+        passes = sum(
+            max(
+                int(np.asarray(part.data).max(-1).sum())
+                for part in ledger.passes.addressable_shards
+            )
+            for ledger in state._ledgers
+        )
         return dataclasses.replace(report, whole_passes=passes)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Batch:
-    """A batch as an argument of jit. Numbers are traced; bools, strings and the like are fixed."""
-
-    arrays: list[Any]
-    form: "_Form" = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Batch":
-        batch = jax.tree.map(lambda x: as_jit_argument(x) if is_scipy(x) else x, (args, kwargs))
-        layout, arrays = Layout.split(batch, is_array_or_number)
-        return cls(arrays, _Form(layout.key(), layout))
-
-    def bind(self, loss_fn: Callable[..., Any]) -> Callable[[Any], Any]:
-        def loss(params: Any) -> Any:
-            args, kwargs = self.form.layout.fill(self.arrays)
-            return loss_fn(params, *args, **kwargs)
-
-        return loss
-
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    key: Hashable
-    layout: Layout = dataclasses.field(compare=False)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _current(state: TrainerState, positions: range) -> list[Array]:
-    held = {position: jnp.copy(state._stale[position]) for position in positions}
-    for layout, ledger in zip(state._plan.layouts, state._ledgers, strict=True):
-        leaves = [state._stale[position] for position in layout.positions]
-        wanted = {position: i for i, position in enumerate(layout.positions) if position in held}
-        held.update(zip(wanted, all_rows(layout, ledger, leaves, [*wanted.values()]), strict=True))
-    return list(held.values())
 
 
 def _usable(state: Any) -> TrainerState:

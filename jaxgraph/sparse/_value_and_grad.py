@@ -17,6 +17,7 @@ from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 from ._loss import TracedLoss
 from ._parameters import Skeleton, as_dense
 from ._report import Report, write_report
+from ._walk import split_like
 
 
 def value_and_grad(
@@ -56,8 +57,9 @@ class ValueAndGrad:
         loss = traced.on_rows(tables, dense, lambda table, ids: read(table, ids)[0])
         rows, reads = {}, {}
         for table in tables:
-            ids, has_gradient = loss.reads(table)
-            rows[table], ids = read(table, ids)
+            ids, has_gradient = map(jnp.concatenate, zip(*loss.reads(table), strict=True))
+            found, ids = read(table, ids)
+            rows[table] = split_like(found, [part.ids for part in loss.reads(table)])
             reads[table] = ids, has_gradient
         result, grads = loss.value_and_grad(rows)
         leaves: list[Any] = [grads[number] for number in range(len(trained))]
@@ -65,7 +67,7 @@ class ValueAndGrad:
             shape, dtype = trained[table].shape, traced.dtype_of(table)
             unique, slots = distinct(jnp.where(has_gradient, ids, shape[0]), shape[0])
             slots = jnp.where(has_gradient, slots, len(unique))
-            summed = sum_rows(grads[table], slots, len(unique))
+            summed = sum_rows(jnp.concatenate(grads[table]), slots, len(unique))
             leaves[table] = RowSparse(summed.astype(dtype), unique, shape)
         by_argument = skeleton.trainable(leaves)
         return result, by_argument[0] if self._is_single else by_argument

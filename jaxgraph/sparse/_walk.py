@@ -1,12 +1,16 @@
 """Helpers for reading and re-running graphs."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.equations import is_ordered, replay
+from jaxgraph._jax.equations import is_ordered
+from jaxgraph._jax.meshes import as_automatic, replay_as_typed
 from jaxgraph._jax.types import Value, as_array, aval_of
 
 
@@ -22,7 +26,8 @@ class Values:
     """The values of one run of a graph. One that was not computed reads as None."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
-        self._known = constants_of(graph) | dict(zip(graph.inputs, inputs, strict=True))
+        given = constants_of(graph) | dict(zip(graph.inputs, inputs, strict=True))
+        self._known = {var: as_automatic(x) for var, x in given.items()}
 
     def __getitem__(self, value: Value) -> Any:
         return value.val if isinstance(value, Literal) else self._known.get(value)
@@ -38,7 +43,7 @@ class Values:
         self._known.update(zip(node.outputs, results, strict=True))
 
     def run(self, node: Node) -> None:
-        self.write(node, replay(node.eqn, self.read(node.inputs)))
+        self.write(node, replay_as_typed(node.eqn, self.read(node.inputs)))
 
 
 def constants_of(graph: Graph) -> dict[Var, Any]:
@@ -66,3 +71,8 @@ def live_nodes(graph: Graph) -> list[Node]:
             needed.update(variables(node.inputs))
             live.append(node)
     return live[::-1]
+
+
+def split_like(array: Array, parts: Sequence[Array]) -> list[Array]:
+    """Cut `array` into runs as long as the `parts`."""
+    return list(jnp.split(array, list(itertools.accumulate(map(len, parts[:-1])))))

@@ -1,5 +1,6 @@
 """Differentiating a loss with respect to the rows that it looks up."""
 
-from .traced import TracedLoss
+from .lookup import Reads
+from .traced import RowLoss, TracedLoss
 
-__all__ = ["TracedLoss"]
+__all__ = ["Reads", "RowLoss", "TracedLoss"]

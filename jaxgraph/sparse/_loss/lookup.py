@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxgraph._core import Node
-from jaxgraph._jax.equations import replay
+from jaxgraph._jax.meshes import replay_here
 from jaxgraph._row_sparse import as_ids, per_row
 
 from .._walk import dtype_of, shape_of
@@ -36,6 +36,8 @@ class View:
 
     def through(self, node: Node) -> View | None:
         """The view that `node` makes of this one, if it makes one."""
+        if node.op in ("reshard", "sharding_constraint"):
+            return self
         if node.op == "convert_element_type":
             keeps_rows = jnp.issubdtype(dtype_of(node.outputs[0]), jnp.floating)
         elif node.op in ("mul", "div"):
@@ -100,7 +102,7 @@ class Lookup:
         if self.node.op == "gather":
             return self._gathered(rows, indices[0])
         if self.node.op == "dynamic_slice":
-            return replay(self.node.eqn, [rows, jnp.zeros_like(indices[0]), *indices[1:]])[0]
+            return replay_here(self.node.eqn, [rows, jnp.zeros_like(indices[0]), *indices[1:]])[0]
         start, limit = params["start_indices"][1:], params["limit_indices"][1:]
         strides = params["strides"] and (1, *params["strides"][1:])
         return lax.slice(rows, (0, *start), (self.count, *limit), strides)
@@ -121,7 +123,7 @@ class Lookup:
         for step in self.view.steps:
             if step.op != "convert_element_type":
                 rows = rows.astype(dtype_of(step.outputs[0]))
-            (rows,) = replay(
+            (rows,) = replay_here(
                 step.eqn, [x.val if isinstance(x, Literal) else rows for x in step.inputs]
             )
         return rows.astype(dtype_of(self.node.inputs[0]))

@@ -101,32 +101,31 @@ class RowLoss:
         for number, lookup in enumerate(self._uses.lookups.values()):
             self._found[loss._numbers[lookup.view.table]][number] = found[number]
 
-    def reads(self, table: int) -> Reads:
-        """All that the loss reads of one table, as flat lists."""
-        nothing = Reads(jnp.zeros(0, jnp.int32), jnp.zeros(0, bool))
-        parts = [nothing, *self._found[table].values()]
-        return Reads(*(jnp.concatenate(column, axis=None) for column in zip(*parts, strict=True)))
+    def reads(self, table: int) -> list[Reads]:
+        """What each lookup reads of one table, as flat lists."""
+        return [Reads(*map(jnp.ravel, reads)) for reads in self._found[table].values()]
 
-    def value_and_grad(self, rows: Mapping[int, Array]) -> tuple[Any, dict[int, Array]]:
-        """The result of the loss and the gradients, given each table's rows at `reads().ids`.
+    def value(self, rows: Mapping[int, Sequence[Array]]) -> Any:
+        """The result of the loss, given each table's rows at the ids of each of its `reads`."""
+        return self._loss._result_layout.fill(self._run(self._dense, rows)[1])
 
-        A table's gradient has one row for each of those ids, in float32 at the least.
-        """
-        graph = self._loss._graph
-
-        def run(dense: dict[int, Array], rows: dict[int, Array]) -> tuple[Array, list[Any]]:
-            by_lookup = {}
-            for table, found in self._found.items():
-                ends = list(itertools.accumulate(reads.ids.size for reads in found.values()))
-                parts = jnp.split(rows[table], ends[:-1])
-                for (number, reads), part in zip(found.items(), parts, strict=False):
-                    by_lookup[number] = part.reshape(*reads.ids.shape, *part.shape[1:])
-            outputs = Substitution(self._uses).run(graph, self._loss._inputs(dense), by_lookup)
-            return outputs[0], outputs
-
-        wide = {t: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x for t, x in rows.items()}
-        (dense, by_row), outputs = jax.grad(run, (0, 1), has_aux=True)(self._dense, wide)
+    def value_and_grad(self, rows: Mapping[int, Sequence[Array]]) -> tuple[Any, dict[int, Any]]:
+        """`value`, and the gradients. A table's are shaped like its `rows`, in float32 or more."""
+        wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, rows)
+        (dense, by_row), outputs = jax.grad(self._run, (0, 1), has_aux=True)(self._dense, wide)
         return self._loss._result_layout.fill(outputs), dense | by_row
+
+    def _run(
+        self, dense: Mapping[int, Array], rows: Mapping[int, Sequence[Array]]
+    ) -> tuple[Array, list[Any]]:
+        by_lookup = {
+            number: part.reshape(*reads.ids.shape, *part.shape[1:])
+            for table, found in self._found.items()
+            for (number, reads), part in zip(found.items(), rows[table], strict=True)
+        }
+        inputs = self._loss._inputs(dense)
+        outputs = Substitution(self._uses).run(self._loss._graph, inputs, by_lookup)
+        return outputs[0], outputs
 
 
 def _check_result(result: Any, has_aux: bool) -> None:

@@ -5,9 +5,9 @@ what it does to a row with a zero gradient, in the algebra of `forms`. `layout` 
 those idle steps, `history` keeps it, and `catch_up` applies it. `table` takes a step.
 """
 
-from .catch_up import Ledger, all_rows, new_ledger, read_rows
+from .catch_up import Ledger, all_rows, new_ledger, read_touched
 from .layout import Layout
-from .table import TablePlan, TableStep, run_update
+from .table import TablePlan, TableStep, Touched, combine_shards
 from .traced import TracedUpdate
 
 __all__ = [
@@ -15,9 +15,10 @@ __all__ = [
     "Ledger",
     "TablePlan",
     "TableStep",
+    "Touched",
     "TracedUpdate",
     "all_rows",
+    "combine_shards",
     "new_ledger",
-    "read_rows",
-    "run_update",
+    "read_touched",
 ]

@@ -1,7 +1,7 @@
 """Bringing rows up to date: the bookkeeping of a table, and the use of its history."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +10,11 @@ from jax import Array, lax
 from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._row_sparse import per_row
 
+from .chunks import cut, over_chunks, over_pieces, paste
 from .history import History, Maps, new_history
 from .layout import Grid, Layout
 from .scalars import raise_to
 
-Carry = TypeVar("Carry")
-# A pass over a table takes this many rows at a time, so it needs no table-sized temporary.
-_CHUNK = 512
 # A longer sum than this takes too long to compile as one fused expression.
 _FUSED_POINTS = 24
 
@@ -30,6 +28,17 @@ class Ledger(NamedTuple):
     is_healthy: Array
     """False while some row is not finite, when the closed form does not hold."""
     passes: Array
+
+    def stacked(self) -> "Ledger":
+        """With a first axis on every array, along which the ledgers of shards are joined."""
+        return self._with_scalars(lambda x: x[None])
+
+    def unstacked(self) -> "Ledger":
+        return self._with_scalars(lambda x: x[0])
+
+    def _with_scalars(self, change: Callable[[Array], Array]) -> "Ledger":
+        history = self.history and self.history._replace(clock=change(self.history.clock))
+        return Ledger(self.stamps, history, change(self.is_healthy), change(self.passes))
 
 
 def new_ledger(layout: Layout, leaves: Sequence[Array]) -> Ledger:
@@ -54,11 +63,24 @@ def healthy_rows(layout: Layout, rows: Sequence[Array]) -> Array:
     return healthy
 
 
-def read_rows(
-    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array
+def read_touched(
+    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array, pieces: int
 ) -> tuple[list[Array], Array]:
     """The rows `ids` of each leaf as a dense run holds them now, and the ids to write back at."""
+    if pieces == 1:
+        return _read_rows(layout, ledger, leaves, ids)
 
+    def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
+        rows, _ = _read_rows(layout, ledger, leaves, cut(ids, start, size))
+        return [paste(x, part, start) for x, part in zip(results, rows, strict=True)]
+
+    room = [jnp.zeros((len(ids), *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+    return over_pieces(ids, len(leaves[0]), pieces, fill, room), ids
+
+
+def _read_rows(
+    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array
+) -> tuple[list[Array], Array]:
     def read() -> tuple[list[Array], Array]:
         rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
         stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
@@ -86,35 +108,6 @@ def all_rows(
         return [paste(x, rows[leaf], start) for x, leaf in zip(results, wanted, strict=True)]
 
     return over_chunks(len(leaves[0]), fill, [jnp.zeros_like(leaves[leaf]) for leaf in wanted])
-
-
-def over_chunks(
-    rows: int,
-    visit: Callable[[Array, int, Carry], Carry],
-    carry: Carry,
-    only_if: Array | bool = True,
-) -> Carry:
-    """Fold `visit(start, size, carry)` over all rows. The last chunk may overlap the one before."""
-    size = min(rows, _CHUNK)
-
-    def turn(number: Array, carry: Carry) -> Carry:
-        return visit(jnp.minimum(number * size, rows - size), size, carry)
-
-    turns = jnp.where(only_if, -(-rows // size), 0).astype(jnp.int32)
-    return lax.fori_loop(jnp.int32(0), turns, turn, carry)
-
-
-def is_new(start: Array, size: int) -> Array:
-    """For each row of a chunk, whether no earlier chunk held it."""
-    return jnp.arange(size, dtype=jnp.int32) >= -start % size
-
-
-def cut(array: Array, start: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, size)
-
-
-def paste(array: Array, rows: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, rows, start, 0)
 
 
 def _caught_up(

@@ -19,6 +19,7 @@ from jaxgraph._jax.fence import fenced
 
 from .._walk import Values
 from . import scalars
+from .chunks import cut
 from .dynamics import Dynamics
 from .layout import Grid, Layout
 
@@ -75,7 +76,7 @@ def advance(
     steps = start + jnp.arange(size, dtype=jnp.int32)
     is_old = (steps < clock)[:, None]
     high, low, *anchors = fenced(
-        lambda: [_cut(x, start, size) for x in (*history.entries, *history.anchors)], clock
+        lambda: [cut(x, start, size) for x in (*history.entries, *history.anchors)], clock
     )
     entries = _or_identity(layout, is_old, Maps(high, low))
     changes = {pair: now(change) for pair, change in dynamics.changes.items()}
@@ -127,10 +128,6 @@ def commit(history: History, window: Window, is_kept: Array) -> History:
         entries=Maps(*map(write, history.entries, part.entries)),
         anchors=tuple(map(write, history.anchors, part.anchors)),
     )
-
-
-def _cut(array: Array, start: Array, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, size)
 
 
 def _or_identity(layout: Layout, is_kept: Array, maps: Maps) -> Maps:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Node
-from jaxgraph._jax.equations import replay
+from jaxgraph._jax.meshes import NO_MESH, replay_here
 from jaxgraph._jax.types import Value
 from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
 
@@ -196,9 +196,11 @@ def _on_scalars(node: Node, operands: Sequence[Scalar]) -> Scalar:
 
     def run(*numbers: Any) -> Any:
         typed = zip(numbers, node.inputs, strict=True)
-        return replay(node.eqn, [jnp.asarray(x).astype(dtype_of(value)) for x, value in typed])[0]
+        return replay_here(
+            node.eqn, [jnp.asarray(x).astype(dtype_of(value)) for x, value in typed]
+        )[0]
 
     if not all(map(scalars.is_known, operands)):
         return Expression(run, tuple(operands))
-    with jax.ensure_compile_time_eval():
+    with jax.sharding.use_abstract_mesh(NO_MESH), jax.ensure_compile_time_eval():
         return run(*operands).item()

@@ -94,7 +94,7 @@ class Layout:
         return max((columns.stop for columns in self.columns.values()), default=0)
 
 
-def plan_layout(plan: RowWise, dynamics: Dynamics) -> Layout:
+def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> Layout:
     involved = dynamics.moving | {source for _, source in dynamics.changes}
     involved.update(leaf for drift in dynamics.drifts for leaf in (drift.source, drift.curve.leaf))
     links = {(leaf, leaf) for leaf in involved}
@@ -108,7 +108,7 @@ def plan_layout(plan: RowWise, dynamics: Dynamics) -> Layout:
         targets = sorted({target for target, source in links if source in drift.gains})
         grids.append(_grid(drift, tuple(targets), span, digits))
         block = max(block, terms)
-    blocks = max(4, min(plan.rows // _ROWS_PER_STEP, _LONGEST_HISTORY) // block)
+    blocks = max(4, min(plan.rows // shards // _ROWS_PER_STEP, _LONGEST_HISTORY) // block)
     return Layout(
         plan.positions,
         _watched(plan),

@@ -1,14 +1,13 @@
 """Proving that an optimizer treats the rows of a table independently, and running it on a few."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
-from jaxgraph._jax.equations import replay
+from jaxgraph._jax.meshes import replay_here
 from jaxgraph._jax.types import Value
 from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
 
@@ -28,6 +27,8 @@ class RowWise:
         """The values computed from the table's gradient, rows or state."""
         self.resizable: set[Var] = set()
         """Table-sized values that can be computed for some rows alone, such as `zeros_like`."""
+        self.outside: dict[Var, None] = {}
+        """The other table-sized values that meet it, such as a rate for each row."""
         self.reductions: dict[Node, None] = {}
         """The nodes, in order, that reduce owned values over the rows."""
         if not update.keeps_structure:
@@ -117,30 +118,39 @@ class RowWise:
             self.resizable.add(var)
             for operand in self.row_operands(node) or ():
                 self._claim(operand, user)
+        else:
+            self.outside[var] = None
 
 
 class SomeRows:
     """The optimizer's own equations, run on demand for the rows `ids` alone.
 
     Replaying them keeps what tracing again on fewer rows would change, such as a mean's divisor.
+    `outside` holds this shard's rows of `RowWise.outside`.
     """
 
     def __init__(
-        self, plan: RowWise, shared: Values, ids: Array, grad: Array, leaves: Sequence[Array]
+        self,
+        plan: RowWise,
+        shared: Values,
+        outside: Mapping[Var, Array],
+        ids: Array,
+        grad: Array,
+        leaves: Sequence[Array],
     ) -> None:
-        self._plan, self._shared, self._ids = plan, shared, ids
+        self._plan, self._shared, self._outside, self._ids = plan, shared, outside, ids
         self._known: dict[Value, Array] = {plan.grad: grad}
         self._known.update(zip(plan.before, leaves, strict=True))
 
     def after_step(self) -> list[Array]:
         return [self[value] for value in self._plan.after]
 
-    def __getitem__(self, var: Value) -> Array:
+    def __getitem__(self, var: Any) -> Array:
         if var not in self._known:
             if var in self._plan.owned or var in self._plan.resizable:
                 self._known[var] = self._run(self._plan.update.producers[var])
             else:
-                self._known[var] = jnp.asarray(self._shared[var]).at[self._ids].get(mode="clip")
+                self._known[var] = self._outside[var].at[self._ids].get(mode="clip")
         return self._known[var]
 
     def _run(self, node: Node) -> Any:
@@ -151,4 +161,4 @@ class SomeRows:
             return lax.broadcast_in_dim(operands[0], shape, node.params["broadcast_dimensions"])
         if node.op in RESHAPING:
             return operands[0].reshape(shape)
-        return replay(node.eqn, operands)[0]
+        return replay_here(node.eqn, operands)[0]

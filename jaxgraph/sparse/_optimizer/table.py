@@ -1,19 +1,23 @@
 """One optimizer step for a table: the touched rows always, and all rows when that is needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Var
 
 from jaxgraph._core import Node
-from jaxgraph._jax.equations import replay
 from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.meshes import replay_here
 from jaxgraph._row_sparse import per_row, put_rows
 
 from .._walk import Values
 from . import history, scalars
-from .catch_up import Ledger, cut, healthy_rows, is_new, over_chunks, paste, read_chunk
+from .catch_up import Ledger, healthy_rows, read_chunk
+from .chunks import cut, is_new, over_chunks, over_pieces, paste
 from .dynamics import Dynamics
 from .layout import plan_layout
 from .rowwise import RowWise, SomeRows
@@ -31,37 +35,53 @@ _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
 class TablePlan:
     """The proof that a table can be updated sparsely. Raises `Unproved` if there is none."""
 
-    def __init__(self, update: TracedUpdate, table: int) -> None:
+    def __init__(self, update: TracedUpdate, table: int, shards: int) -> None:
         self.rowwise = RowWise(update, table)
         self.dynamics = Dynamics(self.rowwise)
-        self.layout = plan_layout(self.rowwise, self.dynamics)
+        self.layout = plan_layout(self.rowwise, self.dynamics, shards)
+
+
+class Touched(NamedTuple):
+    ids: Array
+    """Distinct and rising, with empty slots last."""
+    rows: list[Array]
+    """The leaves at those ids, up to date."""
+    grad: Array
 
 
 class TableStep:
-    """`ids` are distinct and rising, with empty slots last; `rows` are their up-to-date leaves."""
+    """A step for one shard of a table, which takes the touched rows in so many `pieces`."""
 
     def __init__(
         self,
         plan: TablePlan,
         ledger: Ledger,
         leaves: Sequence[Array],
-        ids: Array,
-        rows: Sequence[Array],
-        grad: Array,
+        touched: Touched,
+        pieces: int,
         shared: Values,
+        outside: Mapping[Var, Array],
     ) -> None:
         self.plan, self._ledger, self._leaves = plan, ledger, list(leaves)
-        self._ids, self._shared, self._count = ids, shared, plan.rowwise.rows
-        self._touched = SomeRows(plan.rowwise, shared, ids, grad, rows)
+        self._touched, self._ids, self._count = touched, touched.ids, len(leaves[0])
+        self._shared, self._on_rows = shared, partial(SomeRows, plan.rowwise, shared, outside)
+        self._over_touched = partial(over_pieces, self._ids, self._count, pieces)
         # A row of zeros shows what this step's scalars do to all idle rows: 0 / NaN is not 0.
-        self._probe = self._idle(jnp.zeros(1, jnp.int32), [jnp.zeros_like(x[:1]) for x in rows])
+        zeros = [jnp.zeros((1, *x.shape[1:]), x.dtype) for x in leaves]
+        self._probe = self._idle(jnp.zeros(1, jnp.int32), zeros)
 
     def reduce(self, node: Node) -> Array:
-        """A reduction over all rows. Every idle row contributes what the probe does."""
+        """A reduction over the shard's rows. Every idle row contributes what the probe does."""
         (operand,), combine = node.inputs, _COMBINE[node.op]
-        is_stored = self._ids < self._count
-        idle_count = self._count - is_stored.sum()
-        touched = _reduce(node, self._touched[operand], is_stored)
+
+        def add_piece(start: Array, size: int, total: Array) -> Array:
+            ids, rows = self._piece(start, size)
+            counts = (ids < self._count) & is_new(start, size)
+            return combine(total, _reduce(node, rows[operand], counts))
+
+        nothing = _reduce(node, self._probe[operand], jnp.zeros(1, bool))
+        touched = self._over_touched(add_piece, nothing)
+        idle_count = self._count - jnp.sum(self._ids < self._count)
         idle = _reduce(node, self._probe[operand], (idle_count > 0)[None])
         if node.op == "reduce_sum":
             idle *= idle_count.astype(idle.dtype)
@@ -89,15 +109,19 @@ class TableStep:
             window, holds = history.advance(layout, self.plan.dynamics, old.history, self._shared)
             is_ordinary &= holds
 
-        rows = self._touched.after_step()
-        leaves = [put_rows(x, self._ids, new) for x, new in zip(self._leaves, rows, strict=True)]
-        is_healthy = jnp.all(healthy_rows(layout, rows) | (self._ids >= self._count))
-        stamps, record = old.stamps, old.history
-        if stamps is not None and record is not None:
-            stamps = put_rows(stamps, self._ids, jnp.where(is_ordinary, record.clock + 1, 0))
-        start = (leaves, stamps, is_healthy, jnp.array(True))
+        def store_piece(start: Array, size: int, carry: Any) -> Any:
+            (leaves, stamps, is_healthy), (ids, piece) = carry, self._piece(start, size)
+            rows = piece.after_step()
+            leaves = [put_rows(x, ids, new) for x, new in zip(leaves, rows, strict=True)]
+            if record is not None:
+                stamps = put_rows(stamps, ids, jnp.where(is_ordinary, record.clock + 1, 0))
+            is_healthy &= jnp.all(healthy_rows(layout, rows) | (ids >= self._count))
+            return leaves, stamps, is_healthy
+
+        record = old.history
+        stored = self._over_touched(store_piece, (self._leaves, old.stamps, jnp.array(True)))
         leaves, stamps, is_healthy, is_kept = over_chunks(
-            self._count, self._step_idle_rows, start, only_if=~is_ordinary
+            self._count, self._step_idle_rows, (*stored, jnp.array(True)), only_if=~is_ordinary
         )
         if record is not None:
             record = history.commit(record, window, is_kept)
@@ -121,7 +145,11 @@ class TableStep:
         return leaves, stamps, is_healthy & healthy_rows(layout, rows).all(), jnp.array(False)
 
     def _idle(self, ids: Array, rows: Sequence[Array]) -> SomeRows:
-        return SomeRows(self.plan.rowwise, self._shared, ids, jnp.zeros_like(rows[0]), rows)
+        return self._on_rows(ids, jnp.zeros_like(rows[0]), rows)
+
+    def _piece(self, start: Array, size: int) -> tuple[Array, SomeRows]:
+        ids, rows, grad = jax.tree.map(lambda x: cut(x, start, size), self._touched)
+        return ids, self._on_rows(ids, grad, rows)
 
     def _is_idle(self, ids: Array) -> Array:
         return self._ids.at[jnp.searchsorted(self._ids, ids)].get(mode="clip") != ids
@@ -133,20 +161,16 @@ class TableStep:
         return holds
 
 
-def run_update(update: TracedUpdate, shared: Values, steps: Mapping[int, TableStep]) -> None:
-    """Compute in `shared` all of the update that does not belong to the rows of a sparse table."""
-    reducers = {node: step for step in steps.values() for node in step.plan.rowwise.reductions}
-    owned = set().union(*(step.plan.rowwise.owned for step in steps.values()))
-    for node in update.nodes:
-        if node in reducers:
-            shared.write(node, [reducers[node].reduce(node)])
-        elif owned.isdisjoint(node.outputs):
-            shared.run(node)
+def combine_shards(node: Node, parts: Array) -> Array:
+    """The result of a reduction, given those of the shards along the first axis."""
+    return lax.reduce(parts, _identity(node.op, parts), _COMBINE[node.op], (0,))
 
 
 def _reduce(node: Node, rows: Array, counts: Array) -> Array:
     """Apply a reduction to the rows that count."""
-    return replay(node.eqn, [jnp.where(per_row(counts, rows), rows, _identity(node.op, rows))])[0]
+    return replay_here(
+        node.eqn, [jnp.where(per_row(counts, rows), rows, _identity(node.op, rows))]
+    )[0]
 
 
 def _identity(op: str, like: Array) -> Array:

@@ -44,6 +44,7 @@ class TracedUpdate:
             return jax.tree.leaves(optax.apply_updates(params, updates)) + new_leaves
 
         params = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trained]
+        leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in leaves]
         arguments = (params, params, leaves, loss)
         graph = Graph.from_jaxpr(jax.make_jaxpr(step)(*arguments))
         row_counts = {trained[table].shape[:1] for table in tables}

@@ -1,0 +1,88 @@
+"""Moving values and equations between meshes that differ only in the types of their axes.
+
+Under Explicit axes a sharding is part of an array's type, and every operation must say what it
+does to it. Code that is to serve both kinds of mesh runs under Auto axes, and converts at its edge.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import (
+    AbstractMesh,
+    AxisType,
+    NamedSharding,
+    PartitionSpec,
+    get_abstract_mesh,
+    use_abstract_mesh,
+)
+
+from .equations import replay
+
+NO_MESH = AbstractMesh((), ())
+
+
+def typed_sharding(x: Any) -> NamedSharding:
+    """The sharding in the type of `x`, which shows its mesh and its Explicit axes."""
+    is_array = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+    return jax.typeof(x).sharding if is_array else NamedSharding(NO_MESH, PartitionSpec())
+
+
+def automatic(mesh: AbstractMesh) -> AbstractMesh:
+    """`mesh` with its Explicit axes made Auto."""
+    changes = dict.fromkeys(mesh.explicit_axes, AxisType.Auto)
+    return mesh.update_axis_types(changes) if changes else mesh
+
+
+def retype(x: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Any:
+    """`x` as a value on `mesh`, with the part of `spec` that names Explicit axes in its type."""
+    entries = [tuple(a for a in axes_of(entry) if a in mesh.explicit_axes) for entry in spec]
+    spec = spec.update(partitions=[entry or None for entry in entries])
+    with use_abstract_mesh(mesh):
+        return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def as_automatic(x: Any) -> Any:
+    """Take the Explicit axes out of the type of `x`, if they are Auto in the current mesh."""
+    here, mesh = get_abstract_mesh(), typed_sharding(x).mesh
+    if not mesh.explicit_axes or here.empty or here != automatic(mesh):
+        return x
+    return retype(x, here, PartitionSpec())
+
+
+def axes_of(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def is_about_shardings(error: Exception) -> bool:
+    """JAX has no one type for the errors of code that meets another kind of mesh."""
+    return any(word in str(error).lower() for word in ("mesh", "shard", "partitionspec"))
+
+
+def replay_as_typed(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """`replay`, for an equation that may have been traced with Explicit axes that are now Auto."""
+    here = get_abstract_mesh()
+    if here.empty or here.explicit_axes or here.manual_axes:
+        return replay(eqn, operands)
+    with eqn.ctx.manager:
+        there = get_abstract_mesh()
+
+    def as_traced(x: Any, value: Any) -> Any:
+        sharding = getattr(value.aval, "sharding", None)
+        if isinstance(value, Literal) or sharding is None or typed_sharding(x).mesh.empty:
+            return x
+        mesh = there if sharding.mesh.empty else sharding.mesh
+        return retype(x, mesh, sharding.spec) if mesh.explicit_axes else x
+
+    return list(map(as_automatic, replay(eqn, list(map(as_traced, operands, eqn.invars)))))
+
+
+def replay_here(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """`replay` on the current mesh, for an equation with no body and operands of other shapes."""
+    here = get_abstract_mesh()
+    unplaced = {key: None for key in ("sharding", "out_sharding") if key in eqn.params}
+    with eqn.ctx.manager, use_abstract_mesh(here):
+        context = type(eqn.ctx)()
+    return replay(eqn.replace(params=eqn.params | unplaced, ctx=context), operands)

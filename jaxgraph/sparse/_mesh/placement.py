@@ -1,0 +1,164 @@
+"""Where the parameters and the optimizer's state live on a mesh."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import NO_MESH, automatic, axes_of, retype, typed_sharding
+from jaxgraph._jax.source import current_line, short
+
+from .shards import Shards
+
+_BY_ROWS = "jax.device_put(table, NamedSharding(mesh, PartitionSpec(axis)))"
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: AbstractMesh
+    specs: tuple[PartitionSpec | None, ...]
+    """One for each held array. None leaves the choice to the compiler."""
+
+    def beside(self, *arrays: Any) -> Placement:
+        """With no mesh of its own, it takes that of `arrays` or of the context."""
+        if not self.mesh.empty:
+            return self
+        meshes = [typed_sharding(x).mesh for x in jax.tree.leaves(arrays)]
+        meshes = [mesh for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if not mesh.empty]
+        # Inside the user's own shard_map, each device trains the block that it sees.
+        is_on_mesh = meshes and not any(mesh.manual_axes for mesh in meshes)
+        return replace(self, mesh=meshes[0]) if is_on_mesh else self
+
+    def automatic(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the trainer computes, where shardings are not part of types."""
+        if self.mesh.empty:
+            return contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(automatic(self.mesh))
+
+    def shards(self, position: int) -> Shards:
+        return Shards(automatic(self.mesh), _row_axes(self.specs[position]))
+
+    def pin(self, array: Any, spec: PartitionSpec | None) -> Any:
+        if self.mesh.size <= 1 or spec is None:
+            return array
+        return jax.lax.with_sharding_constraint(array, NamedSharding(automatic(self.mesh), spec))
+
+    def hand_over(self, arrays: Any, spec: PartitionSpec | None) -> Any:
+        """Pin results, and give them the types that the user's mesh calls for."""
+        arrays = jax.tree.map(lambda x: self.pin(x, spec), arrays)
+        if not self.mesh.explicit_axes:
+            return arrays
+        return jax.tree.map(lambda x: retype(x, self.mesh, spec or PartitionSpec()), arrays)
+
+    def with_hidden_tables(self, tables: Collection[int], trained: Sequence[Any]) -> Placement:
+        """A trace hides shardings along Auto axes. Spread such tables as far as they divide."""
+        specs = list(self.specs)
+        for table in tables:
+            if specs[table] is None and self.mesh.size > 1:
+                specs[table] = self._most_shards(trained[table])
+        return replace(self, specs=tuple(specs))
+
+    def check_table(self, position: int, name: str) -> None:
+        spec = self.specs[position] or PartitionSpec()
+        if any(self.mesh.shape[axis] > 1 for entry in spec[1:] for axis in axes_of(entry)):
+            raise GraphError(
+                f"{name}, passed at {short(current_line())}, has the sharding {spec}, which puts "
+                "parts of a row on different devices. A sparse table is sharded by rows, along "
+                f"its first axis alone: {_BY_ROWS}."
+            )
+
+    def with_state(self, params: Any, opt_state: Any, owners: dict[int, int]) -> Placement:
+        """Add the optimizer's state. `owners` has the table of each leaf of a sparse table."""
+        found = [*zip(jax.tree.leaves_with_path(params), self.specs, strict=False)]
+        specs = list(self.specs[: len(found)])
+        for path, leaf in jax.tree.leaves_with_path(opt_state):
+            if self.mesh.empty:
+                specs.append(None)
+            elif len(specs) in owners:
+                specs.append(self.shards(owners[len(specs)]).by_row)
+            else:
+                specs.append(_like_its_parameter(path, leaf, found))
+        return replace(self, specs=tuple(specs))
+
+    def _most_shards(self, table: Any) -> PartitionSpec:
+        axes = _row_axes(typed_sharding(table).spec)
+        for axis in self.mesh.auto_axes:
+            if table.shape[0] % math.prod(self.mesh.shape[a] for a in (*axes, axis)) == 0:
+                axes += (axis,)
+        return PartitionSpec(axes or None)
+
+
+def find_placement(names: Sequence[str], trained: Sequence[Any]) -> tuple[Placement, Mesh | None]:
+    """The placement of the parameters, and their devices unless a trace hides those."""
+    meshes: dict[Any, str] = {}
+    specs: list[PartitionSpec | None] = []
+    for name, array in zip(names, trained, strict=True):
+        is_traced = isinstance(array, jax.core.Tracer)
+        sharding = typed_sharding(array) if is_traced else getattr(array, "sharding", None)
+        _check_kind(name, sharding)
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+            specs.append(PartitionSpec())
+        elif sharding.mesh.manual_axes:
+            return Placement(NO_MESH, (None,) * len(trained)), None
+        else:
+            meshes.setdefault(sharding.mesh, name)
+            specs.append(None if is_traced and sharding.mesh.auto_axes else sharding.spec)
+    devices = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
+    if len(devices) > 1 or len({mesh.abstract_mesh for mesh in meshes}) > 1:
+        (one, first), *_, (other, second) = meshes.items()
+        raise GraphError(
+            f"{first} and {second}, passed at {short(current_line())}, are on different meshes, "
+            f"{one} and {other}, or on devices in another order. Put all parameters on one mesh."
+        )
+    if not meshes:
+        return Placement(NO_MESH, (None,) * len(trained)), None
+    return Placement(next(iter(meshes)).abstract_mesh, tuple(specs)), next(iter(devices), None)
+
+
+def move(array: Any, mesh: Mesh, spec: PartitionSpec | None) -> Any:
+    """Put an array on the mesh part by part. With no `spec`, one that is there stays as it is."""
+    if not isinstance(array, jax.Array | np.ndarray) or isinstance(array, jax.core.Tracer):
+        return array
+    if spec is None and getattr(getattr(array, "sharding", None), "mesh", None) == mesh:
+        return array
+    return jax.device_put(array, NamedSharding(mesh, spec or PartitionSpec()))
+
+
+def _check_kind(name: str, sharding: Any) -> None:
+    if isinstance(sharding, NamedSharding):
+        kind, mesh = sharding.memory_kind, sharding.mesh
+        if sharding.spec.unreduced or sharding.spec.reduced:
+            fault = f"has the sharding {sharding.spec}, which is part of a sum over devices"
+        elif isinstance(mesh, Mesh) and kind != NamedSharding(mesh, sharding.spec).memory_kind:
+            fault = f"is in {kind} memory, where its rows cannot be updated in place"
+        else:
+            return
+    elif sharding is not None and sharding.num_devices > 1:
+        fault = f"has a {type(sharding).__name__}, which names no mesh"
+    else:
+        return
+    raise GraphError(f"{name}, passed at {short(current_line())}, {fault}. Use {_BY_ROWS}.")
+
+
+def _row_axes(spec: PartitionSpec | None) -> tuple[str, ...]:
+    return axes_of(spec[0]) if spec else ()
+
+
+def _like_its_parameter(path: Any, leaf: Any, params: Sequence[Any]) -> PartitionSpec | None:
+    """Optax keeps state in trees shaped like the parameters, so the end of a path names one."""
+    named = [(x, spec) for (end, x), spec in params if path[len(path) - len(end) :] == end]
+    for parameter, spec in (*named, *((x, spec) for (_, x), spec in params)):
+        if parameter.shape == leaf.shape:
+            return spec
+    for parameter, spec in named:
+        if parameter.shape[:1] == leaf.shape[:1]:
+            return None if spec is None else PartitionSpec(_row_axes(spec) or None)
+    return PartitionSpec()
