@@ -210,3 +210,25 @@ def test_the_cost_of_a_step_does_not_grow_with_the_table(rule):
     assert memory.argument_size_in_bytes < 10**6 * 4 * (3 * 64 + 4)
     copies = [line for line in large.as_text().splitlines() if " copy(" in line]
     assert not [line for line in copies if "[1000000" in line]
+
+
+def test_reading_rows_and_evaluating_on_one_device():
+    def loss(p, ids):
+        return p["user"]["table"][ids].sum() + p["item"]["table"][ids] @ p["head"] @ ids
+
+    def scores(p, ids, *, scale):
+        return scale * p["user"]["table"][ids] @ p["item"]["table"].T
+
+    params = {name: {"table": np.ones((5, 2), np.float32)} for name in ("user", "item")}
+    trainer = sparse.Trainer(loss, optax.sgd(1.0, momentum=0.5))
+    state = trainer.init(params | {"head": np.ones(2, np.float32)}, np.array([0]))
+    for row in (4, 1, 1):
+        state, _ = trainer.step(state, np.array([row]))
+    now, ids = jax.device_get(trainer.params(state)), np.array([4, 0, -1, 1])
+    for table in ("user", "params['user']['table']", lambda p: p["user"]["table"]):
+        assert trainer.rows(state, ids, table)[:, 0].tolist() == [-0.75, 1, -0.75, -1.5]
+    np.testing.assert_array_equal(trainer.rows(state, [1, 2], "head"), [now["head"][1], np.nan])
+    assert_same(trainer.evaluate(state, scores, ids, scale=2.0), scores(now, ids, scale=2.0), 1e-6)
+    for table, message in [(None, "several"), ("table", "several"), ("usr", "mean 'user'")]:
+        with pytest.raises(GraphError, match=rf"test_trainer.py:\d+.*{message}"):
+            trainer.rows(state, ids, table)
