@@ -24,7 +24,10 @@ from jaxgraph import sparse
 WIDTH, HIDDEN = 16, 4
 # Any number of devices that divides this can hold the tables and the batch.
 GRAIN = 192
-TX = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.02, weight_decay=0.01))
+OPTIMIZERS = {
+    "adamw": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.02, weight_decay=0.01)),
+    "adagrad": optax.adagrad(0.1, initial_accumulator_value=1e-6),
+}
 
 
 def predict(params, users, items):
@@ -73,13 +76,13 @@ def train(options):
     def split(array):  # A real loader would read only this process's part.
         return jax.make_array_from_callback(array.shape, sharding_of(array), array.__getitem__)
 
-    shapes = jax.eval_shape(lambda: new_params(options))
+    tx, shapes = OPTIMIZERS[options.optimizer], jax.eval_shape(lambda: new_params(options))
     manager = options.checkpoints and ocp.CheckpointManager(
         options.checkpoints.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=2)
     )
     if manager and (done := manager.latest_step()):
         target = jax.tree.map(
-            lambda x: x.update(sharding=sharding_of(x)), (shapes, jax.eval_shape(TX.init, shapes))
+            lambda x: x.update(sharding=sharding_of(x)), (shapes, jax.eval_shape(tx.init, shapes))
         )
         params, opt_state = manager.restore(done, args=ocp.args.StandardRestore(target))
         say(f"Resuming after step {done}.")
@@ -88,7 +91,7 @@ def train(options):
         make = jax.jit(lambda: new_params(options), out_shardings=jax.tree.map(sharding_of, shapes))
         done, params, opt_state = 0, make(), None
 
-    trainer = sparse.Trainer(loss_fn, TX)
+    trainer = sparse.Trainer(loss_fn, tx)
     state = trainer.init(params, *map(split, batch_at(0, options)), opt_state=opt_state)
     del params, opt_state
     say(f"{jax.process_count()} processes, {mesh.size} devices.\n{trainer.report(state)}")
@@ -128,6 +131,7 @@ def parse(arguments):
     parser.add_argument("--users", type=int, default=5000 * GRAIN)
     parser.add_argument("--items", type=int, default=500 * GRAIN)
     parser.add_argument("--batch", type=int, default=20 * GRAIN)
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--every", type=int, default=200, help="steps between checkpoints")
     parser.add_argument("--checkpoints", type=Path, help="a folder that all processes can reach")

@@ -7,7 +7,8 @@ import pytest
 from flax import linen
 
 import jaxgraph as jg
-from jaxgraph import optim, sparse
+from jaxgraph import optim, passes, sparse
+from tests.sparse.runs import assert_same, dense_run
 
 PARAMS = {"encoder": {"kernel": jnp.ones(2), "bias": jnp.ones(2)}, "head": [jnp.ones(2)]}
 X = jnp.ones(2)
@@ -146,29 +147,35 @@ def test_nnx_parameters():
     assert factors(state, {"bias": 0}, defaults=graph.multipliers("lr_mult")) == [0, 0.5]
 
 
-@pytest.mark.parametrize("lr_mult", [0, 0.3])
-def test_the_trainer_stays_sparse(lr_mult):
+def test_marks_and_recomputation_keep_the_trainer_sparse():
     def loss(params, ids):
-        return ((params["table"][ids] @ params["w"] - 1) ** 2).sum()
+        with jg.annotate(lr_mult=0.3, wd_mult=0.5):
+            h = params["slow"][ids]
+        with jg.annotate(lr_mult=0):
+            h += params["frozen"][ids]
+        for _ in range(9):
+            h = jnp.tanh(h @ params["w"])
+        return ((h - 1) ** 2).sum()
 
-    params = {"table": jax.random.normal(jax.random.key(0), (50, 2)), "w": X}
+    rng = np.random.default_rng(0)
+    params = {name: rng.normal(size=(50, 2)).astype(np.float32) for name in ("frozen", "slow")}
+    params["w"], batches = np.eye(2, dtype=np.float32), rng.integers(0, 50, (20, 32))
+    graph = jg.trace(loss, params, batches[0])
     tx = optax.chain(
-        optax.scale_by_adam(),
-        optim.add_decayed_weights(0.1, {"table": 0.5}),
-        optax.scale_by_learning_rate(0.01),
-        optim.scale_by_lr_mult({"table": lr_mult}),
+        optax.trace(0.9),
+        optim.add_decayed_weights(0.1, graph.multipliers("wd_mult")),
+        optax.scale_by_learning_rate(1e-4),
+        optim.scale_by_lr_mult(graph.multipliers("lr_mult")),
     )
-
-    @jax.jit
-    def dense_step(params, state, ids):
-        updates, state = tx.update(jax.grad(loss)(params, ids), state, params)
-        return optax.apply_updates(params, updates), state
-
-    batches = np.random.default_rng(0).integers(0, 50, (20, 3))
-    trainer = sparse.Trainer(loss, tx)
-    state, dense = trainer.init(params, batches[0]), (params, tx.init(params))
+    lean = jg.transform(loss, passes.rematerialize())
+    trainer = sparse.Trainer(lean, tx)
+    state = trainer.init(params, batches[0])
+    assert graph.multipliers("lr_mult")["slow"] == 0.3
+    assert "remat" in str(jax.make_jaxpr(trainer.step)(state, batches[0]))
     for ids in batches:
-        state, dense = trainer.step(state, ids)[0], dense_step(*dense, ids)
-    assert list(trainer.report(state).sparse) == ["params['table']"]
-    jg.verify(lambda: dense[0], lambda: trainer.params(state), rtol=1e-5)
-    assert np.array_equal(trainer.params(state)["table"], params["table"]) == (lr_mult == 0)
+        state, _ = trainer.step(state, ids)
+    report, trained = trainer.report(state), trainer.params(state)
+    assert (report.sparse, report.whole_passes) == (("params['frozen']", "params['slow']"), 0)
+    assert_same(trained, dense_run(loss, tx, params, (batches,))[0], 1e-6)
+    assert np.array_equal(trained["frozen"], params["frozen"])
+    assert not np.allclose(trained["slow"], params["slow"])

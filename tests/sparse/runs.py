@@ -4,10 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from jaxgraph import sparse
 
 ROWS, WIDTH = 600, 4
+# JAX 0.10 still has XLA's older code generator, which compiles three times as fast.
+OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+
+
+def cases(names, *always):
+    """Parameters for a test. All but `always` run only with `-m thorough`."""
+    assert set(always) <= set(names)
+    return [x if x in always else pytest.param(x, marks=pytest.mark.thorough) for x in names]
 
 
 def loss_fn(params, ids, targets):
@@ -20,7 +29,7 @@ def problem(steps, *, rows=ROWS, batch=6):
     weights = 1 / np.arange(1, rows + 1)
     ids = rng.choice(np.arange(rows)[::-1], (steps, batch), p=weights / weights.sum())
     params = {"table": 0.3 * rng.normal(size=(rows, WIDTH)), "gain": np.ones(WIDTH)}
-    return jax.tree.map(jnp.asarray, (params, (ids, 1 + rng.normal(size=(steps, batch, WIDTH)))))
+    return jax.device_put((params, (ids, 1 + rng.normal(size=(steps, batch, WIDTH)))))
 
 
 def dense_run(loss, tx, params, batches, opt_state=None):
@@ -37,7 +46,7 @@ def dense_run(loss, tx, params, batches, opt_state=None):
         (params, opt_state), losses = jax.lax.scan(step, start, batches)
         return params, opt_state, losses
 
-    return jax.jit(run)(params, opt_state, batches)
+    return jax.jit(run, compiler_options=OPTIONS)(params, opt_state, batches)
 
 
 def sparse_run(loss, tx, params, batches, opt_state=None):
@@ -49,7 +58,7 @@ def sparse_run(loss, tx, params, batches, opt_state=None):
         state, losses = jax.lax.scan(lambda s, batch: trainer.step(s, *batch), state, batches)
         return (trainer.params(state), trainer.opt_state(state), losses), state
 
-    result, state = jax.jit(run)(params, opt_state, batches)
+    result, state = jax.jit(run, compiler_options=OPTIONS)(params, opt_state, batches)
     return result, trainer.report(state)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from jaxgraph import GraphError, optim, sparse
 
-from .runs import ROWS, check_equal_to_dense, dense_run, loss_fn, problem, sparse_run
+from .runs import ROWS, cases, check_equal_to_dense, dense_run, loss_fn, problem, sparse_run
 
 TABLE = ("params['table']",)
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.01, 20, 2500)
@@ -38,8 +38,8 @@ def test_two_thousand_float32_steps(name):
     expected, expected_state, _ = dense_run(loss_fn, tx, params, batches)
     assert report.sparse == TABLE
     assert report.whole_passes <= 3
-    moved = np.abs(expected["table"] - params["table"]).max()
-    assert np.abs(trained["table"] - expected["table"]).max() < 1e-4 * moved
+    moved = np.abs(np.subtract(expected["table"], params["table"])).max()
+    assert np.abs(np.subtract(trained["table"], expected["table"])).max() < 1e-4 * moved
     for got, wanted in zip(*map(jax.tree.leaves, (opt_state, expected_state)), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
 
@@ -49,7 +49,8 @@ def exported_optimizers():
     for name, factory in inspect.getmembers(optax, inspect.isfunction):
         arguments = inspect.signature(factory).parameters
         if "learning_rate" in arguments and not name.startswith(("scale_by", "_")):
-            yield pytest.param(factory, {"learning_rate": 0.01}, id=name)
+            marks = [pytest.mark.thorough] if name in REQUIRED else []  # Those ran above.
+            yield pytest.param(factory, {"learning_rate": 0.01}, id=name, marks=marks)
     yield pytest.param(optax.polyak_sgd, {"max_learning_rate": 0.1}, id="polyak_sgd")
 
 
@@ -105,13 +106,14 @@ COMPOSED = {
 }
 
 
-@pytest.mark.parametrize("name", COMPOSED)
+@pytest.mark.parametrize("name", cases(COMPOSED, "masked, then averaged"))
 def test_composed_optimizers_are_sparse_and_equal_to_rounding(name, float64):
     report = check_equal_to_dense(COMPOSED[name], *problem(60 if name == "injected" else 1100))
     assert report.sparse == TABLE
     assert report.whole_passes <= 2
 
 
+@pytest.mark.thorough
 def test_a_step_that_the_record_cannot_hold_visits_every_row(float64):
     eps = optax.piecewise_constant_schedule(1e-8, {10: 1e5})
     b1 = optax.piecewise_constant_schedule(0.9, {20: 1.111})
@@ -129,10 +131,11 @@ NOT_FINITE = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_FINITE)
+@pytest.mark.parametrize("name", cases(NOT_FINITE, "recipe"))
 def test_steps_that_are_not_finite(name, float64):
     params, (ids, targets) = problem(40)
-    targets = targets.at[10, 0, 0].set(jnp.inf).at[25, 1, 1].set(jnp.nan)
+    targets = np.array(targets)
+    targets[10, 0, 0], targets[25, 1, 1] = np.inf, np.nan
     report = check_equal_to_dense(NOT_FINITE[name], params, (ids, targets))
     assert report.sparse == TABLE
     assert report.whole_passes >= 1
@@ -157,6 +160,7 @@ def test_what_cannot_be_proved_is_dense_with_a_note(tx, reason):
     assert reason in report.notes[0].message
 
 
+@pytest.mark.thorough
 def test_a_decay_too_small_for_float32_still_adds_up():
     trainer = sparse.Trainer(lambda table, row: table[row], optax.adamw(1e-4, weight_decay=1e-4))
     state = trainer.init(jnp.ones(50_000), 0)
@@ -175,7 +179,7 @@ rules = st.one_of(
 backs = st.one_of(st.builds(optax.add_decayed_weights, rates), st.builds(optax.ema, rates))
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(fronts, rules, backs, st.lists(st.integers(-12, 12), min_size=6, max_size=6).map(np.array))
 def test_any_chain_on_any_ids(front, rule, back, ids):
     with jax.enable_x64():

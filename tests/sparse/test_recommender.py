@@ -18,7 +18,7 @@ PATIENCE = 20
 def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     folder, log = tmp_path / "checkpoints", tmp_path / "log"
-    arguments = [*SIZES, "--checkpoints", str(folder)]
+    arguments = [*SIZES, "--optimizer", "adagrad", "--checkpoints", str(folder)]
     endless = [*arguments, "--steps", "1000000", "--patience", str(PATIENCE)]
     with log.open("w") as output:
         settings = {"cwd": Path(__file__).parents[2], "stdout": output, "stderr": subprocess.STDOUT}
@@ -45,5 +45,6 @@ def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, monkeyp
     steps = [recommender.batch_at(step + 1, options) for step in range(options.steps)]
     start = jax.jit(lambda: recommender.new_params(options))()
     batches = list(map(np.stack, zip(*steps, strict=True)))
-    unbroken, _, _ = dense_run(recommender.loss_fn, recommender.TX, start, batches)
+    tx = recommender.OPTIMIZERS[options.optimizer]
+    unbroken, _, _ = dense_run(recommender.loss_fn, tx, start, batches)
     assert_same(trainer.params(state), unbroken, 1e-4)

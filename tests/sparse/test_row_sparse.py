@@ -17,6 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxgraph import sparse
 from jaxgraph.sparse import RowSparse
 
+from .runs import OPTIONS
+
 SHAPE = (6, 2)
 X = RowSparse([[1.0, 2.0], [3.0, 4.0], [5.0, -9.0], [7.0, 7.0]], [4, 1, -2, 6], SHAPE)
 DENSE = np.array([[0, 0], [3, 4], [0, 0], [0, 0], [6, -7], [0, 0]], np.float32)
@@ -46,14 +48,16 @@ def test_construction_and_format():
 def test_rows_of_any_rank_and_jax_sparse(shape):
     dense = np.zeros(shape, np.float32)
     dense[[0, 2]] = np.random.default_rng(0).normal(size=(2, *shape[1:]))
-    array = RowSparse.fromdense(dense, capacity=3)
-    assert_array_equal(array.to_bcoo().todense(), dense)
-    sources = [array.to_bcoo(), BCOO.fromdense(dense), BCOO.fromdense(dense, n_batch=1)]
-    if len(shape) > 1:
-        assert_array_equal(array.to_bcsr().todense(), dense)
-        sources.append(array.to_bcsr())
-    for source in sources:
-        assert_holds(RowSparse.from_jax_sparse(source), dense)
+
+    @jax.jit(compiler_options=OPTIONS)
+    def round_trips(dense):
+        array = RowSparse.fromdense(dense, capacity=3)
+        ours = [array.to_bcoo(), *([array.to_bcsr()] if len(shape) > 1 else [])]
+        theirs = [BCOO.fromdense(dense, nse=dense[(0,) * n].size, n_batch=n) for n in (0, 1)]
+        return [x.todense() for x in (*ours, *map(RowSparse.from_jax_sparse, ours + theirs))]
+
+    for result in round_trips(dense):
+        assert_array_equal(result, dense)
 
 
 def test_arithmetic():
@@ -187,12 +191,13 @@ def test_pickle_and_orbax(tmp_path):
 MATRIX = np.array([[0, 2, 0, 0, 1, 0], [0, 0, 0, 0, 0, 0], [3, 4, 0, 0, 0, 0]], np.float32)
 
 
-@pytest.mark.parametrize("compress", [scipy.sparse.csr_matrix, lambda x: BCSR.fromdense(x, nse=7)])
+@pytest.mark.parametrize("compress", [scipy.sparse.csr_matrix, jax.jit(lambda x: BCSR.fromdense(x, nse=7))])
 def test_dot(compress):
     matrix = compress(MATRIX)
     for table in (X, DENSE):
-        assert_allclose(sparse.dot(matrix, table), MATRIX @ DENSE)
-        _, grad = sparse.value_and_grad(lambda w: (sparse.dot(matrix, w) ** 2).sum())(table)
+        assert_allclose(jax.jit(lambda w: sparse.dot(matrix, w))(table), MATRIX @ DENSE)
+        fn = sparse.value_and_grad(lambda w: (sparse.dot(matrix, w) ** 2).sum())
+        _, grad = jax.jit(fn)(table)
         assert_holds(grad, 2 * MATRIX.T @ MATRIX @ DENSE)
     assert_allclose(sparse.dot(matrix, OTHER[:, 0]), MATRIX @ OTHER[:, 0])
     assert_holds(sparse.dot(matrix, OTHER[:3], transpose=True), MATRIX.T @ OTHER[:3])

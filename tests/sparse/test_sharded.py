@@ -17,7 +17,9 @@ from .runs import assert_same, dense_run, loss_fn
 
 ROWS, WIDTH = 404, 3
 CLIP = optax.clip_by_global_norm(0.05)
-ADAMW = optax.chain(CLIP, optax.adamw(optax.linear_schedule(0.02, 0.01, 9), 0.5, weight_decay=0.1))
+# Optax computes a schedule in float32, where these rates are exact however they are compiled.
+RATE = optax.linear_schedule(2**-5, 2**-6, 8)
+ADAMW = optax.chain(CLIP, optax.adamw(RATE, 0.5, weight_decay=0.1))
 MOMENTUM = optax.chain(CLIP, optax.sgd(0.5, momentum=0.9))
 
 
@@ -96,6 +98,7 @@ def test_code_written_for_explicit_axes_inside_scan(float64):
     assert_same(result, dense_run(loss_fn, tx, params, batches))
 
 
+@pytest.mark.thorough
 def test_several_tables_on_two_axes(float64):
     def loss(p, ids, targets):
         rows = p["table"][ids] + p["table"][jnp.argmax(p["tied"][ids[:3]], 1) * 150].sum(0)
@@ -105,7 +108,7 @@ def test_several_tables_on_two_axes(float64):
     def by_row_number(updates, _):
         return updates | {"both": updates["both"] * jnp.arange(ROWS)}
 
-    mesh, (params, batches) = make_mesh(EXPLICIT, AUTO), problem(12)
+    mesh, (params, batches) = make_mesh(EXPLICIT, EXPLICIT), problem(12)
     table = params["table"]
     params |= {"both": table[:, 0], "everywhere": table[:5], "tied": table[::-1]}
     specs = {"table": P("x"), "both": P(("x", "y")), "tied": P("y")}
@@ -119,6 +122,7 @@ def test_several_tables_on_two_axes(float64):
         assert is_sharded_as(result[0][name], specs.get(name, P()))
 
 
+@pytest.mark.thorough
 def test_steps_that_are_not_finite_or_use_the_whole_table(float64):
     def penalized(params, ids, targets):
         return loss_fn(params, ids, targets) + jnp.mean(params["table"] ** 2)

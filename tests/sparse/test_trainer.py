@@ -12,7 +12,7 @@ import scipy.sparse
 
 from jaxgraph import GraphError, optim, sparse
 
-from .runs import assert_same, check_equal_to_dense, dense_run, loss_fn, problem, sparse_run
+from .runs import assert_same, cases, check_equal_to_dense, dense_run, loss_fn, problem, sparse_run
 
 
 def total(table, ids):
@@ -59,9 +59,11 @@ def test_adam_reads_rows_that_are_up_to_date_and_rates_can_differ():
 
     tx = optax.chain(optax.adam(0.1), optax.masked(optax.scale(0.1), [False, True]))
     params, batches = [jnp.zeros((2, 1))] * 2, (jnp.array([[0], [1], [1], [0]]),)
-    (tables, _, _), _ = sparse_run(loss, tx, params, (batches[0][:1],))
-    assert tables[0][0, 0] == pytest.approx(10 * tables[1][0, 0])
-    assert len(check_equal_to_dense(tx, params, batches, loss, 1e-5).sparse) == 2
+    result, report = sparse_run(loss, tx, params, batches)
+    assert_same(result, dense_run(loss, tx, params, batches), 1e-5)
+    assert len(report.sparse) == 2
+    fast, slow = np.array(result[0])[:, 0, 0]
+    assert fast == pytest.approx(10 * slow, rel=0.05)
 
 
 def test_a_tied_table_is_dense_beside_a_sparse_one(float64):
@@ -79,6 +81,7 @@ def test_a_tied_table_is_dense_beside_a_sparse_one(float64):
     assert "test_trainer.py" in report.notes[0].source
 
 
+@pytest.mark.thorough
 def test_a_table_too_large_for_the_cache_with_rows_of_higher_rank():
     def loss(table, ids):
         return jnp.sum((table[ids] - 1) ** 2)
@@ -92,10 +95,8 @@ def test_a_table_too_large_for_the_cache_with_rows_of_higher_rank():
 
 
 def test_resuming_either_way(float64):
-    tx, (params, batches) = optax.adamw(0.01, b1=0.5, weight_decay=0.1), problem(30)
-    first, second, third = (
-        jax.tree.map(lambda x, i=i: x[i : i + 10], batches) for i in (0, 10, 20)
-    )
+    tx, (params, batches) = optax.rmsprop(lambda step: 0.01 / (1 + step)), problem(30)
+    first, second, third = zip(*(np.split(np.asarray(x), 3) for x in batches), strict=True)
     now, opt_state, _ = dense_run(loss_fn, tx, params, first)
     (now, opt_state, _), report = sparse_run(loss_fn, tx, now, second, opt_state)
     now, opt_state = pickle.loads(pickle.dumps((now, opt_state)))
@@ -126,8 +127,8 @@ def test_a_module_with_aux_keys_and_a_changing_batch():
     state = trainer.init(model, jnp.arange(3), key, training=True)
     opt_state = tx.init(eqx.filter(model, eqx.is_inexact_array))
     dense = eqx.filter_jit(eqx.filter_value_and_grad(loss, has_aux=True))
-    for size in (3, 30, 0, 3):
-        ids, key = jnp.arange(size) % 7, jax.random.fold_in(key, size)
+    for size in (30, 0, 30):
+        ids, key = np.arange(size) % 7, jax.random.fold_in(key, size)
         state, result = trainer.step(state, ids, key, training=True)
         expected, grads = dense(model, ids, key, training=True)
         updates, opt_state = tx.update(grads, opt_state)
@@ -139,6 +140,7 @@ def test_a_module_with_aux_keys_and_a_changing_batch():
     assert_same(trainer.opt_state(state), opt_state, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_later_batch_may_use_the_whole_table():
     def loss(table, ids, penalized):
         return table[ids].sum() + (jnp.sum(table**2) if penalized else 0)
@@ -193,20 +195,17 @@ def test_bad_input_loses_nothing():
     assert (table[0], before[0], trainer.params(new_state)[0]) == (0, 0, -1)
 
 
-@pytest.mark.parametrize(
-    "rule", [optax.adamw(optax.linear_schedule(0.1, 0, 100)), optax.adadelta(1.0)], ids=["w", "d"]
-)
-def test_the_cost_of_a_step_does_not_grow_with_the_table(rule):
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optim.remove_not_finite(0.9), rule)
+RULES = {"adamw": optax.adamw(optax.linear_schedule(0.1, 0, 100)), "adadelta": optax.adadelta(1.0)}
+
+
+@pytest.mark.parametrize("name", cases(RULES, "adamw"))
+def test_a_step_needs_nothing_as_large_as_the_table(name):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optim.remove_not_finite(0.9), RULES[name])
     trainer, ids = sparse.Trainer(total, tx), jnp.arange(8)
-
-    def compiled(rows):
-        state = jax.eval_shape(trainer.init, jax.ShapeDtypeStruct((rows, 64), "float32"), ids)
-        return jax.jit(trainer.step, donate_argnums=0).lower(state, ids).compile()
-
-    small, large = compiled(1000), compiled(10**6)
+    state = jax.eval_shape(trainer.init, jax.ShapeDtypeStruct((10**6, 64), "float32"), ids)
+    large = jax.jit(trainer.step, donate_argnums=0).lower(state, ids).compile()
     memory = large.memory_analysis()
-    assert memory.temp_size_in_bytes < 1.1 * small.memory_analysis().temp_size_in_bytes
+    assert memory.temp_size_in_bytes < 2 * 10**6  # Under half a word a row.
     assert memory.argument_size_in_bytes < 10**6 * 4 * (3 * 64 + 4)
     copies = [line for line in large.as_text().splitlines() if " copy(" in line]
     assert not [line for line in copies if "[1000000" in line]

@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 from jaxgraph import GraphError, sparse
 from jaxgraph.sparse import RowSparse
 
-from .runs import assert_same
+from .runs import OPTIONS, assert_same
 
 TABLE = jnp.asarray(np.random.default_rng(0).normal(size=(9, 3)), jnp.float32)
 IDS = jnp.array([[1, -1, 1], [9, -12, 4]])
@@ -27,7 +27,8 @@ def is_row_sparse(node):
 
 
 def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
-    value, grads = jax.jit(sparse.value_and_grad(loss))(params, *batch)
+    jit = jax.jit(compiler_options=OPTIONS)
+    value, grads = jit(sparse.value_and_grad(loss))(params, *batch)
     found = list(filter(is_row_sparse, jax.tree.leaves(grads, is_leaf=is_row_sparse)))
     assert len(found) == sparse_tables
     for grad in found:
@@ -35,7 +36,7 @@ def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
     dense = jax.tree.map(
         lambda x: x.todense() if is_row_sparse(x) else x, grads, is_leaf=is_row_sparse
     )
-    assert_same((value, dense), jax.jit(jax.value_and_grad(loss))(params, *batch), tolerance)
+    assert_same((value, dense), jit(jax.value_and_grad(loss))(params, *batch), tolerance)
 
 
 def score(rows):
@@ -111,9 +112,15 @@ def test_any_ids(ids):
     assert_same((value, grad.todense()), expected, 1e-5)
 
 
+def like(shapes):
+    """Random parameters, with no initializer to compile."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), shapes)
+
+
 def linen():
     model = nn.Sequential([nn.Embed(9, 3), nn.Dense(2)])
-    return model.init(KEY, IDS), model.apply
+    return like(jax.eval_shape(model.init, KEY, IDS)), model.apply
 
 
 def flax_nnx():
@@ -127,21 +134,20 @@ def flax_nnx():
 
 
 def equinox():
-    return eqx.nn.Embedding(9, 3, key=KEY), lambda model, ids: jax.vmap(jax.vmap(model))(ids)
+    return eqx.nn.Embedding(weight=TABLE), lambda model, ids: jax.vmap(jax.vmap(model))(ids)
 
 
 def haiku():
     model = hk.without_apply_rng(hk.transform(lambda ids: hk.Linear(2)(hk.Embed(9, 3)(ids))))
-    return model.init(KEY, IDS), model.apply
+    return like(jax.eval_shape(model.init, KEY, IDS)), model.apply
 
 
 def keras():
     import keras
 
-    model = keras.Sequential([keras.layers.Embedding(9, 3), keras.layers.Dense(2)])
+    model = keras.Sequential([keras.layers.Embedding(9, 3, "zeros")])
     model.build(IDS.shape)
-    params = [variable.value for variable in model.trainable_variables]
-    return params, lambda params, ids: model.stateless_call(params, [], ids)[0]
+    return [TABLE], lambda params, ids: model.stateless_call(params, [], ids)[0]
 
 
 @pytest.mark.parametrize("library", [linen, flax_nnx, equinox, haiku, keras])
@@ -210,19 +216,20 @@ def test_argnums_aux_keywords_and_vmap():
     assert (aux["note"], aux["next"].tolist()) == ("kept", [2, 0, 2])
     assert (value, grad[1].tolist()) == (pytest.approx(2 * gain_grad), [4, 4, 4])
     assert fn.report(IDS[0], TABLE, 2.0, name="").sparse == ("args[1]",)
-    stack = jax.vmap(lambda ids: fn(ids, TABLE, 1.0, name="")[1][0])(IDS)
+    stack = jax.jit(jax.vmap(lambda ids: fn(ids, TABLE, 1.0, name="")[1][0]))(IDS)
     assert stack.indices.tolist() == [[1, 8, 9], [4, 9, 9]]
 
 
 def test_padding_gets_no_gradient():
     fn = sparse.value_and_grad(lambda table, ids: (table[ids] * (ids != 0)[:, None]).sum())
-    assert fn(TABLE, jnp.array([0, 1]))[1][:2].tolist() == [[0, 0, 0], [1, 1, 1]]
+    _, grad = jax.jit(fn)(TABLE, np.array([0, 1]))
+    assert grad.values.tolist() == [[0, 0, 0], [1, 1, 1]]
 
 
 def test_bfloat16_gradients_are_summed_in_float32():
     fn = sparse.value_and_grad(lambda table, ids: table[ids].sum())
-    _, grad = fn(jnp.ones((4, 1), jnp.bfloat16), jnp.zeros(1000, int))
-    assert (grad.dtype, grad[0].item()) == (jnp.bfloat16, 1000)
+    _, grad = jax.jit(fn)(np.ones((4, 1), jnp.bfloat16), np.zeros(1000, int))
+    assert (grad.dtype, np.asarray(grad.values)[0].item()) == (jnp.bfloat16, 1000)
 
 
 def test_nothing_table_sized_is_allocated():
