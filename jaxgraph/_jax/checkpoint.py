@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .delay import after_cotangents
@@ -25,26 +25,33 @@ def uses_stand_in() -> bool:
     return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
 
 
+def is_stand_in(eqn: JaxprEqn) -> bool:
+    """Whether this custom_jvp_call is a checkpoint, whose derivative is that of its body."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    return eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "jaxgraph_checkpoint"
+
+
 def checkpoint(fn: Flat) -> Flat:
     """`fn`, which takes and returns flat arrays, saving only its inputs for the backward pass."""
     if not uses_stand_in():
         return jax.checkpoint(fn)
 
     @jax.custom_jvp
-    def call(*inputs: Any) -> list[Any]:
+    def jaxgraph_checkpoint(*inputs: Any) -> list[Any]:
         return list(fn(*inputs))
 
-    @partial(call.defjvp, symbolic_zeros=True)
+    @partial(jaxgraph_checkpoint.defjvp, symbolic_zeros=True)
     def call_jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = tuple(i for i, t in enumerate(tangents) if type(t) is not SymbolicZero)
         operands = [*inputs, *(tangents[i] for i in moving)]
-        outputs = call(*inputs)
+        outputs = jaxgraph_checkpoint(*inputs)
         return outputs, _tangents_of(fn, moving, operands, outputs)
 
     def dispatch(*inputs: Any) -> Sequence[Any]:
         # Depending on a value that varies over shard_map's axes would make every result vary.
         in_shard_map = any(varying_axes(jax.typeof(x)) for x in inputs)
-        return (jax.checkpoint(fn) if in_shard_map else call)(*inputs)
+        return (jax.checkpoint(fn) if in_shard_map else jaxgraph_checkpoint)(*inputs)
 
     return dispatch
 

@@ -35,7 +35,8 @@ def current(state: TrainerState, positions: range) -> list[Array]:
         return [placement.hand_over(x, placement.specs[at]) for at, x in found.items()]
 
 
-@functools.partial(jax.jit, static_argnums=1)
+# Without its unused arguments, a program that reads no rows would not know its devices.
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
     placement = state._plan.placement.beside(state, ids)
     with placement.automatic():
@@ -47,7 +48,7 @@ def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
         return placement.hand_over(rows.reshape(ids.shape + table.shape[1:]), PartitionSpec())
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
 def evaluate(fn: Callable[..., Any], state: TrainerState, batch: Batch) -> Any:
     def as_loss(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
         return jnp.zeros(()), fn(*args, **kwargs)

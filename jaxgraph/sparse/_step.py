@@ -36,7 +36,7 @@ def make_plan(
     """Choose the sparse tables. `line` is where the user handed over the optimizer."""
     update = TracedUpdate(tx, skeleton, trained, opt_state, loss.loss_type, loss.tables)
     obstacles, plans = dict(loss.obstacles), {}
-    placement = placement.with_hidden_tables(loss.tables, trained)
+    placement = placement.with_hidden_tables(loss.tables, trained, skeleton.names)
     for table in loss.tables:
         try:
             plans[table] = TablePlan(update, table, placement.shards(table).count)

@@ -171,7 +171,8 @@ def test_marks_and_recomputation_keep_the_trainer_sparse():
     trainer = sparse.Trainer(lean, tx)
     state = trainer.init(params, batches[0])
     assert graph.multipliers("lr_mult")["slow"] == 0.3
-    assert "remat" in str(jax.make_jaxpr(trainer.step)(state, batches[0]))
+    step = str(jax.make_jaxpr(trainer.step)(state, batches[0]))
+    assert step.count(" tanh ") > 9  # Some are computed again.
     for ids in batches:
         state, _ = trainer.step(state, ids)
     report, trained = trainer.report(state), trainer.params(state)

@@ -191,7 +191,9 @@ def test_pickle_and_orbax(tmp_path):
 MATRIX = np.array([[0, 2, 0, 0, 1, 0], [0, 0, 0, 0, 0, 0], [3, 4, 0, 0, 0, 0]], np.float32)
 
 
-@pytest.mark.parametrize("compress", [scipy.sparse.csr_matrix, jax.jit(lambda x: BCSR.fromdense(x, nse=7))])
+@pytest.mark.parametrize(
+    "compress", [scipy.sparse.csr_matrix, jax.jit(lambda x: BCSR.fromdense(x, nse=7))]
+)
 def test_dot(compress):
     matrix = compress(MATRIX)
     for table in (X, DENSE):

@@ -149,6 +149,7 @@ def test_a_table_on_the_dense_path_stays_sharded(float64):
     )
     assert_same(result, dense_run(loss_fn, tx, params, batches))
     assert not trainer.report(state).sparse
+    assert trainer.rows(state, np.zeros(0, int)).shape == (0, WIDTH)
     assert is_sharded_as(result[1][0].mu["table"], P("x"))
     batch = place([x[0] for x in batches], mesh, P("x"))
     assert not holds_whole(jax.jit(trainer.step).lower(state, *batch).compile(), ROWS)
@@ -183,7 +184,19 @@ def test_shardings_that_cannot_be_served():
         (place(table, mesh, P(None, "x")), table, "parts of a row"),
         (place(table, make_mesh(EXPLICIT, EXPLICIT), P("x", "y")), table, "parts of a row"),
         (place(table, mesh, P("x")), place(table, backwards, P("x")), "different meshes"),
+        (place(table, make_mesh(EXPLICIT, AUTO), P(("x", "y"))), table, "both Auto and Explicit"),
         (jax.device_put(table, on_host), table, "pinned_host memory"),
     ]:
         with pytest.raises(GraphError, match=rf"params\['a'\].*test_sharded.py:\d+.*{message}"):
             trainer.init({"a": a, "b": b})
+
+
+def test_rows_that_do_not_divide_are_not_copied_silently():
+    sharding = NamedSharding(make_mesh(AUTO), P("x"))
+    trainer = sparse.Trainer(lambda table: table[jnp.arange(2)].sum(), optax.sgd(1.0))
+
+    def start():
+        return trainer.init(jax.lax.with_sharding_constraint(jnp.ones((9, 2)), sharding))
+
+    with pytest.warns(UserWarning, match=r"test_sharded.py:\d+.*9 rows.*multiple of 4"):
+        jax.eval_shape(start)

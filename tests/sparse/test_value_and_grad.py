@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import io_callback
 
-from jaxgraph import GraphError, sparse
+from jaxgraph import GraphError, passes, sparse, transform
 from jaxgraph.sparse import RowSparse
 
 from .runs import OPTIONS, assert_same
@@ -96,6 +96,20 @@ LOOKUPS = {
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_ways_to_look_up(name):
     check_gradient(lambda table, ids: score(LOOKUPS[name](table, ids)), TABLE, IDS)
+
+
+@pytest.mark.thorough
+def test_lookups_inside_recomputation():
+    def loss(table, ids):
+        h = 0.0
+        for turn in range(9):
+            h = jnp.tanh(jnp.tanh(h + table[(ids + turn) % 9]))
+        return score(h)
+
+    ids = np.arange(100)
+    lean = transform(loss, passes.rematerialize())
+    assert lean.graph(TABLE, ids).regions
+    check_gradient(lean, TABLE, ids, tolerance=1e-5)
 
 
 def three_modes(table, ids):

@@ -37,9 +37,9 @@ def needed_for_ids(graph: Graph, uses: Uses, tables: Collection[int]) -> set[Var
     def visit(graph: Graph) -> None:
         for node in reversed(graph.nodes):
             if node in uses.holders:
-                first = len(node.inputs) - len(node.bodies[0].inputs)
+                first = len(node.inputs) - len(uses.holders[node][0].inputs)
                 needed.update(variables(node.inputs[:first]))
-                for body in node.bodies:
+                for body in uses.holders[node]:
                     if node.op == "scan":
                         # A carry is kept whole or not at all.
                         fixed, carried = scan_counts(node.eqn)
@@ -92,7 +92,7 @@ class Collector:
             return self._scan(node, operands)
         if node.op == "cond":
             return self._cond(node, operands)
-        return self._body(node, node.bodies[0], operands)
+        return self._body(node, self._uses.holders[node][0], operands)
 
     def _body(self, node: Node, body: Graph, inputs: Sequence[Any]) -> tuple[list[Any], Found]:
         values, found = self.run(body, inputs)

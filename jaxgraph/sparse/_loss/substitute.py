@@ -8,6 +8,7 @@ import jax
 from jax import Array, lax
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._jax.checkpoint import checkpoint, is_stand_in
 from jaxgraph._jax.operands import scan_counts
 
 from .._walk import Values, live_nodes
@@ -36,14 +37,18 @@ class Substitution:
         return values.arrays(graph.outputs)
 
     def _hold(self, node: Node, operands: list[Any], rows: Rows) -> list[Any]:
-        inside = [self._numbers.get(inner) for body in node.bodies for inner in body.walk()]
-        rows = {number: rows[number] for number in inside if number is not None}
+        rows = {n: rows[n] for n in map(self._numbers.__getitem__, self._uses.inside(node))}
         outputs: list[Any]
         if node.op == "scan":
             outputs = self._scan(node, operands, rows)
         elif node.op == "cond":
             branches = [partial(self.run, body, operands[1:]) for body in node.bodies]
             outputs = lax.switch(operands[0], branches, rows)
+        elif is_stand_in(node.eqn):
+            (body,) = self._uses.holders[node]
+            flat, structure = jax.tree.flatten((operands, rows))
+            again = checkpoint(lambda *xs: self.run(body, *structure.unflatten(xs)))
+            outputs = list(again(*flat))
         else:
             run = partial(self.run, node.bodies[0], operands)
             policy, prevent_cse = node.params["policy"], node.params["prevent_cse"] is not False

@@ -1,11 +1,13 @@
 """Finding which inputs of a graph are only ever looked up."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._core.inline import Inliner
+from jaxgraph._jax.checkpoint import is_stand_in
 from jaxgraph._jax.operands import is_plain_cond, nested_equations, scan_counts
 from jaxgraph._jax.types import Value
 
@@ -22,14 +24,22 @@ class Uses:
     def __init__(self, graph: Graph, tables: Iterable[int]) -> None:
         self.views: dict[Var, View] = {graph.inputs[table]: View(table) for table in tables}
         self.lookups: dict[Node, Lookup] = {}
-        self.holders: set[Node] = set()
-        """The scans, conds and checkpoints whose bodies see a table."""
+        self.holders: dict[Node, Sequence[Graph]] = {}
+        """The scans, conds and checkpoints whose bodies see a table, with those bodies."""
         self.obstacles: dict[int, Unproved] = {}
         """The first use of each table that is not a lookup."""
         self.indexed: set[int] = set()
         """The tables that are read by id in some way, and so deserve a note if they stay dense."""
         self._copies: dict[Var, set[int]] = {}
         self._visit(graph, None)
+
+    def inside(self, holder: Node) -> Iterator[Node]:
+        """The lookups in the bodies of `holder`, at any depth."""
+        for node in (node for body in self.holders[holder] for node in body.nodes):
+            if node in self.lookups:
+                yield node
+            elif node in self.holders:
+                yield from self.inside(node)
 
     def _visit(self, graph: Graph, holder: Node | None) -> None:
         for node in live_nodes(graph):
@@ -55,15 +65,15 @@ class Uses:
         return self.views.get(value) if isinstance(value, Var) else None
 
     def _enter(self, node: Node, seen: Sequence[tuple[int, View]]) -> None:
-        self.holders.add(node)
-        first = len(node.inputs) - len(node.bodies[0].inputs)
+        bodies = self.holders[node] = _bodies_of(node)
+        first = len(node.inputs) - len(bodies[0].inputs)
         for position, view in seen:
             if node.op == "scan" and position >= scan_counts(node.eqn)[0]:
                 self._obstruct(view, node, position)
                 continue
-            for body in node.bodies:
+            for body in bodies:
                 self.views[body.inputs[position - first]] = view
-        for body in node.bodies:
+        for body in bodies:
             self._visit(body, node)
 
     def _obstruct(self, view: View, node: Node, position: int) -> None:
@@ -96,7 +106,14 @@ class Uses:
 
 
 def _lends_operands(node: Node) -> bool:
-    return node.op in ("scan", "remat2") or is_plain_cond(node.eqn)
+    return node.op in ("scan", "remat2") or is_plain_cond(node.eqn) or is_stand_in(node.eqn)
+
+
+def _bodies_of(node: Node) -> Sequence[Graph]:
+    if not is_stand_in(node.eqn):
+        return node.bodies
+    body = node.params["call_jaxpr"]
+    return [Inliner(Graph, {}).graph(body, [Var(var.aval) for var in body.jaxpr.invars])]
 
 
 def _resembles(output: Value, table: Value) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,16 +59,33 @@ class Placement:
             return arrays
         return jax.tree.map(lambda x: retype(x, self.mesh, spec or PartitionSpec()), arrays)
 
-    def with_hidden_tables(self, tables: Collection[int], trained: Sequence[Any]) -> Placement:
+    def with_hidden_tables(
+        self, tables: Collection[int], trained: Sequence[Any], names: Sequence[str]
+    ) -> Placement:
         """A trace hides shardings along Auto axes. Spread such tables as far as they divide."""
         specs = list(self.specs)
         for table in tables:
             if specs[table] is None and self.mesh.size > 1:
                 specs[table] = self._most_shards(trained[table])
+                if not _row_axes(specs[table]) and self.mesh.auto_axes:
+                    warnings.warn(
+                        f"{names[table]}, passed at {short(current_line())}, is held whole on each "
+                        f"device: its {trained[table].shape[0]} rows do not divide along any axis "
+                        f"of the mesh. Pad it to a multiple of {self.mesh.size} rows, or call init "
+                        "outside jit, where it keeps the sharding that it has.",
+                        stacklevel=2,
+                    )
         return replace(self, specs=tuple(specs))
 
     def check_table(self, position: int, name: str) -> None:
         spec = self.specs[position] or PartitionSpec()
+        kinds = {axis in self.mesh.explicit_axes for axis in _row_axes(spec)}
+        if len(kinds) > 1:
+            raise GraphError(
+                f"{name}, passed at {short(current_line())}, has the sharding {spec}, which splits "
+                "its rows along both Auto and Explicit axes. JAX would gather the Auto ones on "
+                "every step. Give these axes one type, with jax.make_mesh(..., axis_types=)."
+            )
         if any(self.mesh.shape[axis] > 1 for entry in spec[1:] for axis in axes_of(entry)):
             raise GraphError(
                 f"{name}, passed at {short(current_line())}, has the sharding {spec}, which puts "
@@ -90,7 +108,7 @@ class Placement:
 
     def _most_shards(self, table: Any) -> PartitionSpec:
         axes = _row_axes(typed_sharding(table).spec)
-        for axis in self.mesh.auto_axes:
+        for axis in () if axes else self.mesh.auto_axes:
             if table.shape[0] % math.prod(self.mesh.shape[a] for a in (*axes, axis)) == 0:
                 axes += (axis,)
         return PartitionSpec(axes or None)
