@@ -116,14 +116,12 @@ def measure(devices, label, is_split, options):
     batches = list(zip(map(place, ids), itertools.repeat(place(targets))))
     table = jax.jit(partial(new_table, options.rows), out_shardings=by_rows)()
     trainer = sparse.Trainer(loss_fn, TX)
-    loops = {"sparse": Loop(trainer.step, trainer.init(table, *batches[0]), batches, RUN)}
-    assert trainer.report(loops["sparse"].state).sparse
-    loops["sparse"]()
-    rise = peak_rise(lambda: [loops["sparse"]() for _ in range(options.warm // RUN)])
-    loops["dense"] = dense_loop(table, batches)
+    steps = Loop(trainer.step, trainer.init(table, *batches[0]), batches, RUN)
+    assert trainer.report(steps()).sparse
+    rise = peak_rise(lambda: [steps() for _ in range(options.warm // RUN)])
+    loops = {"sparse": steps, "dense": dense_loop(table, batches)}
     seconds = median_seconds(loops, rounds=7, warmup=1)
     fast, dense = (1000 * seconds[name] / loop.run for name, loop in loops.items())
-    del loops
 
     row = [label, "split" if is_split else "replicated", f"{dense:.0f}", f"{fast:.2f}"]
     row.append(f"{dense / fast:.1f}x")

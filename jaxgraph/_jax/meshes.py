@@ -45,7 +45,7 @@ def retype(x: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Any:
 
 def as_automatic(x: Any) -> Any:
     """Take the Explicit axes out of the type of `x`, if they are Auto in the current mesh."""
-    here, mesh = get_abstract_mesh(), typed_sharding(x).mesh
+    here, mesh = get_abstract_mesh(), typed_sharding(x).mesh.abstract_mesh
     if not mesh.explicit_axes or here.empty or here != automatic(mesh):
         return x
     return retype(x, here, PartitionSpec())

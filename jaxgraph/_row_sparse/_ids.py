@@ -6,9 +6,20 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
+
+# An int32 must hold the mark of an empty slot, and an id beyond it.
+_MOST_ROWS = 2**31 - 2
+
 
 def as_ids(ids: ArrayLike, rows: int) -> Array:
     """`ids` as int32. A wider id that is out of range stays so, and does not wrap into it."""
+    if rows > _MOST_ROWS:
+        raise GraphError(
+            f"The table used at {short(current_line())} has {rows:,} rows, and row ids are int32, "
+            f"which allows {_MOST_ROWS:,}. Split it into several tables."
+        )
     given = ids if isinstance(ids, Array) else np.asarray(ids)
     if given.size and not jnp.issubdtype(given.dtype, jnp.integer):
         raise TypeError(f"Row ids must be integers, but these are {given.dtype}. Cast them.")

@@ -90,7 +90,7 @@ def take_step(
         for position, leaf in zip(step.plan.layout.positions, leaves, strict=True):
             new_held[position] = leaf
     if not update.keeps_structure:
-        new_state = update.new_structure.unflatten(new_held[count:])
+        new_state = jax.tree.unflatten(update.new_structure, new_held[count:])
         placement = placement.with_state(plan.skeleton.trainable(held[:count]), new_state, {})
         specs = dataclasses.replace(plan.placement, specs=placement.specs)
         plan = dataclasses.replace(plan, opt_structure=update.new_structure, placement=specs)

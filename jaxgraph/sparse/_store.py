@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ class Store:
 
     def whole(self, wanted: Sequence[int]) -> list[Array]:
         """New arrays that hold these leaves up to date, sharded as they are here."""
-        return self._on_each(lambda *own: all_rows(self.layout, *own, wanted), self.shards.by_row)
+        return self._on_each(partial(all_rows, self.layout, wanted=wanted), self.shards.by_row)
 
     def open(self, ids: Sequence[Array]) -> tuple[Opened, list[Array]]:
         """Read the rows in several lists of ids. Also gives the table's rows for each list."""

@@ -11,6 +11,7 @@ from jax import Array
 from jaxgraph._core.trace import check_callable
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.fence import fenced, prefetch
+from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 
@@ -48,6 +49,13 @@ class ValueAndGrad:
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, skeleton, trained = self._trace(args, kwargs)
         tables = traced.tables
+        for table in tables:
+            if any(typed_sharding(trained[table]).spec[:1]):
+                raise GraphError(
+                    f"{skeleton.names[table]}, passed at {short(current_line())}, has its rows "
+                    "split along an Explicit axis, which sparse.value_and_grad cannot follow. "
+                    "Use sparse.Trainer, or a mesh with Auto axes."
+                )
 
         def read(table: int, ids: Array) -> tuple[Array, Array]:
             array = trained[table]

@@ -200,3 +200,18 @@ def test_rows_that_do_not_divide_are_not_copied_silently():
 
     with pytest.warns(UserWarning, match=r"test_sharded.py:\d+.*9 rows.*multiple of 4"):
         jax.eval_shape(start)
+
+
+def test_more_rows_than_int32_can_name(float64):
+    trainer = sparse.Trainer(lambda table, ids: table[ids].sum(), optax.sgd(1.0))
+    table, ids = jax.ShapeDtypeStruct((2**32, 1), "float32"), np.array([2**31])
+    with pytest.raises(GraphError, match="Split it into several tables"):
+        jax.eval_shape(lambda table: trainer.step(trainer.init(table, ids), ids), table)
+
+
+def test_a_loop_of_your_own_needs_auto_axes():
+    mesh = make_mesh(EXPLICIT)
+    table, ids = place(np.ones((8, 2), np.float32), mesh, P("x")), np.array([5, 1])
+    fn = sparse.value_and_grad(lambda table: table.at[ids].get(out_sharding=P()).sum())
+    with jax.set_mesh(mesh), pytest.raises(GraphError, match=r"test_sharded.py:\d+.*Auto axes"):
+        fn(table)

@@ -47,7 +47,7 @@ class Substitution:
         elif is_stand_in(node.eqn):
             (body,) = self._uses.holders[node]
             flat, structure = jax.tree.flatten((operands, rows))
-            again = checkpoint(lambda *xs: self.run(body, *structure.unflatten(xs)))
+            again = checkpoint(lambda *xs: self.run(body, *jax.tree.unflatten(structure, xs)))
             outputs = list(again(*flat))
         else:
             run = partial(self.run, node.bodies[0], operands)

@@ -36,7 +36,7 @@ class Placement:
         meshes = [mesh for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if not mesh.empty]
         # Inside the user's own shard_map, each device trains the block that it sees.
         is_on_mesh = meshes and not any(mesh.manual_axes for mesh in meshes)
-        return replace(self, mesh=meshes[0]) if is_on_mesh else self
+        return replace(self, mesh=meshes[0].abstract_mesh) if is_on_mesh else self
 
     def automatic(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which the trainer computes, where shardings are not part of types."""
