@@ -1,5 +1,6 @@
 """Running one program as several JAX processes, on this machine or on several."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def start(module, arguments, count, **settings):
 
 def run(module, arguments, count):
     """`start` them and wait. If one fails, end the others and exit with an error."""
+    # JAX takes SIGTERM for a notice of preemption and runs on, so the workers would outlive this.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     workers = start(module, arguments, count)
     try:
         while None in (codes := [worker.poll() for worker in workers]) and not any(codes):

@@ -61,7 +61,9 @@ def test_plain_code_on_an_explicit_mesh_resumes_on_fewer_devices(float64, tmp_pa
     first, second = ([x[part] for x in batches] for part in (slice(4), slice(4, None)))
     mesh, smaller = make_mesh(EXPLICIT), make_mesh(EXPLICIT, devices=2)
     with jax.set_mesh(mesh):
-        _, _, (*saved, _) = sharded_run(loss_fn, MOMENTUM, with_sharded_table(params, mesh), first)
+        run = sharded_run(loss_fn, MOMENTUM, with_sharded_table(params, mesh), first)
+    trainer, state, (*saved, _) = run
+    assert trainer.report(state).sparse
     assert jax.typeof(saved[0]["table"]).sharding.spec == P("x", None)
 
     def on_smaller(x):
@@ -149,7 +151,7 @@ def test_a_table_on_the_dense_path_stays_sharded(float64):
     )
     assert_same(result, dense_run(loss_fn, tx, params, batches))
     assert not trainer.report(state).sparse
-    assert trainer.rows(state, np.zeros(0, int)).shape == (0, WIDTH)
+    assert trainer.rows(state, np.zeros(0, int), "table").shape == (0, WIDTH)
     assert is_sharded_as(result[1][0].mu["table"], P("x"))
     batch = place([x[0] for x in batches], mesh, P("x"))
     assert not holds_whole(jax.jit(trainer.step).lower(state, *batch).compile(), ROWS)

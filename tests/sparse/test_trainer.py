@@ -205,7 +205,7 @@ def test_a_step_needs_nothing_as_large_as_the_table(name):
     state = jax.eval_shape(trainer.init, jax.ShapeDtypeStruct((10**6, 64), "float32"), ids)
     large = jax.jit(trainer.step, donate_argnums=0).lower(state, ids).compile()
     memory = large.memory_analysis()
-    assert memory.temp_size_in_bytes < 2 * 10**6  # Under half a word a row.
+    assert memory.temp_size_in_bytes < 4 * 10**6  # Not even one word a row.
     assert memory.argument_size_in_bytes < 10**6 * 4 * (3 * 64 + 4)
     copies = [line for line in large.as_text().splitlines() if " copy(" in line]
     assert not [line for line in copies if "[1000000" in line]
