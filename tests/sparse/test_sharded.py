@@ -150,7 +150,7 @@ def test_a_table_on_the_dense_path_stays_sharded(float64):
         loss_fn, tx, with_sharded_table(params, mesh), batches, NamedSharding(mesh, P("x"))
     )
     assert_same(result, dense_run(loss_fn, tx, params, batches))
-    assert not trainer.report(state).sparse
+    assert "trust ratio" in str(trainer.report(state))
     assert trainer.rows(state, np.zeros(0, int), "table").shape == (0, WIDTH)
     assert is_sharded_as(result[1][0].mu["table"], P("x"))
     batch = place([x[0] for x in batches], mesh, P("x"))
@@ -175,6 +175,21 @@ def test_traffic_and_memory_do_not_grow_with_the_table():
     compiled = there_and_back.lower(tables[1]).compile()
     assert bytes_exchanged(compiled) == 0
     assert not holds_whole(compiled, rows)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_mesh_makes_no_optimizer_dense(kind):
+    mesh, (params, batches) = make_mesh(kind), problem(8)
+    params, batch = with_sharded_table(params, mesh), [x[0] for x in batches]
+    for tx in (
+        optax.chain(CLIP, optim.remove_not_finite(0.9), optax.adadelta(1.0)),
+        optax.chain(optax.zero_nans(), optax.clip(1.0), optax.rmsprop(0.1)),
+        optax.apply_if_finite(optax.adagrad(0.1), 3),
+    ):
+        trainer = sparse.Trainer(loss_fn, tx)
+        state = jax.eval_shape(trainer.init, params, *batch)
+        assert "sparse tables [\"params['table']\"]" in repr(state)
+        jax.eval_shape(trainer.step, state, *batch)
 
 
 def test_shardings_that_cannot_be_served():

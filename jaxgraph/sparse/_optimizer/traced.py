@@ -17,6 +17,9 @@ from jaxgraph._jax.source import current_line, short
 from .._parameters import Skeleton
 from .._walk import Values, live_nodes, shape_of
 
+# These only place a value, and the trainer places a table's arrays itself.
+_MOVES = ("reshard", "sharding_constraint")
+
 
 class TracedUpdate:
     """`tx.update` and `optax.apply_updates`, as a graph from (gradients, held, loss) to held.
@@ -48,7 +51,7 @@ class TracedUpdate:
         arguments = (params, params, leaves, loss)
         graph = Graph.from_jaxpr(jax.make_jaxpr(step)(*arguments))
         row_counts = {trained[table].shape[:1] for table in tables}
-        if any(node.op == "cond" or primal_of(node.eqn) for node in graph.nodes):
+        if any(node.op in ("cond", *_MOVES) or primal_of(node.eqn) for node in graph.nodes):
             flat = jax.make_jaxpr(lambda *xs: _straighten(graph, xs, row_counts))
             graph = Graph.from_jaxpr(flat(*jax.tree.leaves(arguments)))
         self.graph, self.nodes = graph, live_nodes(graph)
@@ -88,6 +91,8 @@ def _straighten(
             index, *operands = values.arrays(node.inputs)
             branches = [_straighten(body, operands, row_counts) for body in node.bodies]
             values.write(node, [_choose(index, cases) for cases in zip(*branches, strict=True)])
+        elif sees_rows and node.op in _MOVES:
+            values.write(node, values.arrays(node.inputs))
         elif sees_rows and (primal := primal_of(node.eqn)):
             operands = values.arrays(node.inputs)
             values.write(node, _straighten(Graph.from_jaxpr(primal), operands, row_counts))
