@@ -1,7 +1,7 @@
 """Runs softmax attention in blocks, so that its weights never exist in full."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -9,8 +9,10 @@ from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import GraphError
 
 from ... import Backend, Decline, by_groups, split
+from .._nodes import equations
 from .axes import Role, having, volume
 from .blocks import Loops, in_blocks, plan_loops
+from .cudnn import through_cudnn
 from .prepare import with_own_masks, without_dead_readers
 from .search import Attention, Search
 
@@ -18,33 +20,59 @@ _NAME = "attention"
 
 
 def _attention(
-    graph: Graph, *, dedup_subgraph: bool, block_size: int | None = None, take_short: bool = True
+    graph: Graph,
+    *,
+    dedup_subgraph: bool,
+    block_size: int | None = None,
+    take_short: Literal[True, False] = True,
+    cudnn: Literal[True, False] = True,
 ) -> Graph:
     if block_size is not None and (type(block_size) is not int or block_size < 1):
         raise GraphError(
             f"Backend {_NAME!r} cannot use block_size={block_size!r}. "
             "Give the number of queries in a block, 1 or more, or leave it out."
         )
-    planner = _Planner(block_size, take_short)
+    planner = _Planner(block_size, take_short, cudnn)
     for edit in (without_dead_readers, with_own_masks):
         graph = edit(graph, planner.to_cut(graph))
     backend = Backend(
         _NAME, by_groups(planner.propose), lower=planner.lower, differentiable=True, quiet=True
     )
     result = split(backend, dedup_subgraph)(graph)
+    for node in filter(_hides_attention, graph.walk()):
+        advice = f"List {_NAME!r} before the backend or pass that made it"
+        planner.leave_out(node, f"it may hold attention, which is out of reach there. {advice}")
     if not planner.notes and result.notes == graph.notes:
-        return graph.with_notes(Note(f"Backend {_NAME!r} found no softmax attention left to take."))
+        message = f"Backend {_NAME!r} found no softmax attention left to take."
+        if any(node.region or node.op == "remat2" for node in graph.walk()):
+            message += (
+                " It cannot see across the edge of a region or a checkpoint: "
+                f"list {_NAME!r} before the backends and passes that make those."
+            )
+        return graph.with_notes(Note(message))
     return result.with_notes(*planner.notes)
 
 
+def _hides_attention(node: Node) -> bool:
+    if node.region is None or node.region.backend == _NAME:
+        return False
+    ops = {eqn.primitive.name for inner in node.region.nodes for eqn in equations(inner.eqn)}
+    return ops >= {"dot_general", "reduce_max", "exp"}
+
+
+def _default_platform() -> str:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return str(getattr(device, "platform", device) or jax.default_backend())
+
+
 class _Planner:
-    def __init__(self, block_size: int | None, take_short: bool) -> None:
+    def __init__(self, block_size: int | None, take_short: bool, cudnn: bool) -> None:
         self.notes: list[Note] = []
         self._block_size, self._take_short = block_size, take_short
-        device = jax.config.jax_default_device  # type: ignore[attr-defined]
-        self._platform = str(getattr(device, "platform", device) or jax.default_backend())
+        self._platform = _default_platform()
+        self._tries_cudnn = cudnn and self._platform == "gpu"
         self._searches: dict[Graph, Search] = {}
-        self._proposed: dict[frozenset[Node], Attention] = {}
+        self._proposed: dict[frozenset[Node], tuple[Attention, Graph]] = {}
 
     def to_cut(self, level: Graph) -> Iterator[tuple[Search, list[Attention]]]:
         search = self._search(level)
@@ -56,16 +84,22 @@ class _Planner:
     def propose(self, level: Graph) -> Iterator[list[Node]]:
         search = self._search(level)
         for node, reason in search.declined.items():
-            self._leave_out(node, reason)
+            self.leave_out(node, reason)
         for attention in search.found:
-            if self._take_short or self._loops(attention):
-                self._proposed[frozenset(attention.nodes)] = attention
+            if self._take_short or self._tries_cudnn or self._loops(attention):
+                self._proposed[frozenset(attention.nodes)] = attention, level
                 yield attention.nodes
             else:
-                self._leave_out(attention.result.node, "it is too short to gain from blocks")
+                self.leave_out(attention.result.node, "it is too short to gain from blocks")
 
-    def lower(self, region: Region) -> Callable[..., Any] | Decline:
-        attention = self._proposed[frozenset(region.nodes)]
+    def lower(self, region: Region) -> Callable[..., Any]:
+        attention, level = self._proposed[frozenset(region.nodes)]
+        if self._tries_cudnn:
+            fused = through_cudnn(attention, level, region)
+            if not isinstance(fused, Decline):
+                self.notes.append(Note(f"Region {region.name} runs through cuDNN."))
+                return fused
+            self.notes.append(Note(f"Region {region.name} cannot use cuDNN, as {fused.reason}."))
         loops = self._loops(attention)
         keys = volume(having(Role.KEY, attention.axes))
         rows = volume(attention.axes) // keys
@@ -85,7 +119,7 @@ class _Planner:
     def _loops(self, attention: Attention) -> Loops:
         return plan_loops(attention, self._block_size, self._platform)
 
-    def _leave_out(self, node: Node | None, reason: str) -> None:
+    def leave_out(self, node: Node | None, reason: str) -> None:
         self.notes.append(Note(f"left out by backend {_NAME!r}: {reason}.", node))
 
 

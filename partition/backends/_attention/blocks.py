@@ -18,15 +18,15 @@ from .._nodes import shape_of
 from .axes import Axis, Role, flat, having, volume
 from .search import Attention
 from .terms import Term
-from .tiles import Tile, compute, sources
+from .tiles import Block, Tile, sources
 
 # Each loop's axis and step, outermost first. Only the last step can be more than 1.
 Loops: TypeAlias = Sequence[tuple[Axis, int]]
-_Block: TypeAlias = Callable[[Mapping[Term, Tile], Mapping[Axis, int], Any], list[Any]]
+_RunBlock: TypeAlias = Callable[[Mapping[Term, Tile], Mapping[Axis, int], Any], list[Any]]
 
 # The scores in a block, and the most that are faster left whole. A CPU's block stays in its
 # cache. An accelerator's must keep all of its cores busy.
-_CPU_SCORES, _ACCELERATOR_SCORES = (2**20, 2**22), (2**26, 2**28)
+_CPU_SCORES, _ACCELERATOR_SCORES = (2**21, 2**22), (2**26, 2**28)
 # With fewer rows, a product spends its time reading the keys.
 _MIN_ROWS = 128
 
@@ -68,8 +68,8 @@ def in_blocks(attention: Attention, loops: Loops, region: Region) -> Callable[..
                 if array.dtype != term.value.aval.dtype:
                     array = array.astype(term.value.aval.dtype)
                 tiles[term] = Tile(array, tile.axes)
-            tiles = compute(attention.terms, tiles, sizes)
-            return [tiles[t].spread(set(flat(t.layout)) - dropped, sizes).array for t in results]
+            compute = Block(tiles, sizes).tile
+            return [compute(t).spread(set(flat(t.layout)) - dropped, sizes).array for t in results]
 
         return run([tile.array for tile in given.values()], turn)
 
@@ -96,7 +96,7 @@ def _widened(tile: Tile, loops: Loops) -> Tile:
     return tile
 
 
-def _loop(block: _Block, loops: Loops, given: Mapping[Term, Tile], turn: Any) -> list[Any]:
+def _loop(block: _RunBlock, loops: Loops, given: Mapping[Term, Tile], turn: Any) -> list[Any]:
     """The loops' axes come first in every tile that has them, and in every result."""
     if not loops:
         return block(given, {}, turn)

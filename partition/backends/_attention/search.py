@@ -25,6 +25,8 @@ _RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform")
 class Attention:
     # The product of the weights and the values.
     result: Term
+    # Which of its operands is the weights.
+    side: int
     # All that it takes, in order, with any row statistics that are needed outside.
     terms: Sequence[Term]
     # Those of the weights.
@@ -106,7 +108,7 @@ class Search:
                 return Decline("it has dropout on its weights. Turn that off to run it in blocks")
             escaping = dict(self._escaping(reader, terms, result))
             if not escaping:
-                return Attention(result, terms, reader.axes, frozenset(shared))
+                return Attention(result, side, terms, reader.axes, frozenset(shared))
             opaque.update(term.value for term in escaping)
             sides = walk(term for term in escaping if not term.has_scores)
             shared.update(term.node for term in sides if term.node)

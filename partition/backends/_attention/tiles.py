@@ -8,6 +8,7 @@ from jax import lax
 
 from .._nodes import rebind, shape_of
 from .axes import Axis, Layout, Role, flat, having
+from .softmax import logits_of
 from .terms import Term, constant
 
 
@@ -58,30 +59,52 @@ def _count(term: Term) -> Tile:
     return Tile.of(vector, term.layout[dim : dim + 1])
 
 
-def compute(
-    terms: Iterable[Term], given: Mapping[Term, Tile], sizes: Mapping[Axis, int]
-) -> dict[Term, Tile]:
-    """`sizes` has the axes that the block holds only a part of."""
-    tiles = dict(given)
-    for term in terms:
-        if term not in tiles:
-            tiles[term] = _compute(term, [tiles[operand] for operand in term.operands], sizes)
-    return tiles
+class Block:
+    """Computes terms on demand. `sizes` has the axes that it holds only a part of."""
 
+    def __init__(self, given: Mapping[Term, Tile], sizes: Mapping[Axis, int]) -> None:
+        self._tiles, self._sizes = dict(given), sizes
 
-def _compute(term: Term, operands: list[Tile], sizes: Mapping[Axis, int]) -> Tile:
-    if term.node is None:
-        return Tile(term.value.val, ())
-    if term.kind == "view":
-        return operands[0]
-    if term.kind == "product":
-        return _product(term, *(tile.spread(term.along, sizes) for tile in operands))
-    axes = tuple(sorted({*term.along, *(axis for tile in operands for axis in tile.axes)}))
-    arrays = [tile.spread(axes, sizes).array if axes else tile.array for tile in operands]
-    if term.row is None:
-        return Tile(rebind(term.node, arrays)[0], axes)
-    result = term.row.apply(tuple(range(len(axes) - len(term.along), len(axes))), *arrays)
-    return Tile(result, axes[: result.ndim])
+    def tile(self, term: Term) -> Tile:
+        if term not in self._tiles:
+            self._tiles[term] = self._compute(term)
+        return self._tiles[term]
+
+    def _compute(self, term: Term) -> Tile:
+        if term.node is None:
+            return Tile(term.value.val, ())
+        if term.kind == "view":
+            return self.tile(term.operands[0])
+        if term.kind == "product":
+            return self._divided_late(term) or self._product(term, *map(self.tile, term.operands))
+        operands = [self.tile(operand) for operand in term.operands]
+        axes = tuple(sorted({*term.along, *(axis for tile in operands for axis in tile.axes)}))
+        arrays = [tile.spread(axes, self._sizes).array if axes else tile.array for tile in operands]
+        if term.row is None:
+            return Tile(rebind(term.node, arrays)[0], axes)
+        result = term.row.apply(tuple(range(len(axes) - len(term.along), len(axes))), *arrays)
+        return Tile(result, axes[: result.ndim])
+
+    def _divided_late(self, product: Term) -> Tile | None:
+        """`softmax(x) @ v` as `(e @ v) / sum(e)`, which spares a pass over the weights.
+
+        In half precision the sums could overflow, and the weights would round differently.
+        """
+        logits = [logits_of(operand, casts=False) for operand in product.operands]
+        dtypes = {term.value.aval.dtype.name for term in (product, *product.operands)}
+        if not any(logits) or dtypes not in ({"float32"}, {"float64"}):
+            return None
+        x = self.tile(next(filter(None, logits))).spread(product.along, self._sizes)
+        rows = x.axes[: -len(product.along)]
+        keys = tuple(range(len(rows), len(x.axes)))
+        e = jnp.exp(x.array - lax.stop_gradient(x.array.max(keys, keepdims=True)))
+        pairs = zip(logits, product.operands, strict=True)
+        summed = self._product(product, *(Tile(e, x.axes) if w else self.tile(t) for w, t in pairs))
+        total = Tile(e.sum(keys), rows).spread(summed.axes, self._sizes)
+        return Tile(summed.array / total.array, summed.axes)
+
+    def _product(self, term: Term, *operands: Tile) -> Tile:
+        return _product(term, *(tile.spread(term.along, self._sizes) for tile in operands))
 
 
 def _product(term: Term, left: Tile, right: Tile) -> Tile:

@@ -1,0 +1,178 @@
+"""Transformations, bodies, other passes, and what the backend must leave alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec
+
+import jaxgraph as jg
+from jaxgraph import partition, passes
+from jaxgraph.partition.backends._auto.candidates import candidates
+from tests.backends.checks import agree, named, normal, notes, with_gradient
+
+from .checks import BLOCK, B, D, S, T, attend, blocked, check, largest, qkv
+
+ONE_HEAD = [x[0, 0] for x in qkv()]
+
+
+def causal(q, k, v):
+    return attend(q, k, v, lambda s: jnp.where(jnp.tri(*s.shape[-2:], dtype=bool), s, -jnp.inf))
+
+
+def abstract(fn, *shape):
+    return jax.make_jaxpr(fn)(*[jax.ShapeDtypeStruct(shape, jnp.float32)] * 3)
+
+
+def test_forward_mode_second_order_and_vmap():
+    def all_modes(fn):
+        slope = jax.grad(lambda *xs: (fn(*xs) ** 2).sum(), (0, 1))
+
+        def run(q, k, v):
+            batched = jax.vmap(fn, (None, 1, None))(q, jnp.stack([k, -k], 1), v)
+            twice = jax.grad(lambda k: (slope(q, k, v)[0] ** 2).sum())(k)
+            return (
+                jax.jvp(fn, (q, k, v), (q, v, k)),
+                jax.jvp(slope, (q, k, v), (q, v, k)),
+                twice,
+                batched,
+            )
+
+        return run
+
+    fast = blocked(causal)
+    assert len(fast.graph(*ONE_HEAD).regions) == 1
+    agree(causal, fast, *ONE_HEAD, use=all_modes)
+
+
+def test_the_gradient_holds_neither_weights_nor_mask():
+    args = [normal(3, 64, 2)] * 3
+    assert largest(with_gradient(blocked(causal)), *args, having=(64,)) <= 3 * 64 * BLOCK
+
+
+def test_inside_scan_and_checkpoint():
+    def model(q, k, v):
+        layer = jax.checkpoint(lambda q, _: (causal(q, k, v), None))
+        return lax.scan(layer, q, length=2)[0]
+
+    check(model, *ONE_HEAD)
+
+
+def test_inside_shard_map():
+    def sharded(fn):
+        mesh, spec = jax.make_mesh((B,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
+        return with_gradient(jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec))
+
+    args = [x[:, 0] for x in qkv()]
+    assert largest(sharded(blocked(causal)), *args) == 0
+    agree(causal, blocked(causal), *args, use=sharded)
+
+
+def test_a_mask_that_is_also_returned_with_a_slot_for_each_edge():
+    def model(q, k, v):
+        mask = q[:, :1] < k[:, 0]
+        return attend(q, k, v, lambda s: jnp.where(mask, s, -1e9)), mask
+
+    fast = blocked(model, dedup_subgraph=False)
+    (region,) = fast.graph(*ONE_HEAD).regions
+    assert (T, S) not in [value.aval.shape for value in region.inputs]
+    jg.verify(model, fast, *ONE_HEAD)
+
+
+def test_a_sum_over_the_queries_of_square_scores():
+    def model(q, k, v):
+        return jax.nn.softmax(scores := q @ k.mT) @ v, scores.sum(0)
+
+    check(model, *(x[0, 0] for x in qkv(keys=T)), having=(T, T))
+
+
+def test_under_rematerialize():
+    def model(q, k, v):
+        return causal(jnp.tanh(causal(q, k, v)), k, v)
+
+    args = ONE_HEAD[0][:8], *ONE_HEAD[1:]
+    fast = jg.transform(
+        model, partition.split("attention", block_size=BLOCK), passes.rematerialize()
+    )
+    assert largest(with_gradient(fast), *args, having=(8, S)) == 0
+    agree(model, fast, *args, use=with_gradient)
+    everything = partition.Backend("everything", lambda node: True)
+    late = jg.transform(model, partition.split(everything), partition.split("attention"))
+    assert "out of reach there. List 'attention' before" in notes(late.graph(*args))
+
+
+def test_in_a_list_with_bfloat16():
+    fast = jg.optimize_for(causal, ["attention", "bfloat16"], block_size=BLOCK)
+    assert "takes 4 of the products in attention_0" in notes(fast.graph(*ONE_HEAD))
+    assert largest(fast, *ONE_HEAD) == 0
+    agree(causal, fast, *ONE_HEAD, use=with_gradient, rtol=3e-2)
+    late = jg.optimize_for(causal, ["bfloat16", "attention"]).graph(*ONE_HEAD)
+    assert "list 'attention' before" in notes(late)
+
+
+def test_only_long_sequences_get_loops():
+    fast = jg.optimize_for(causal, "attention")
+    assert "too few for blocks" in notes(fast.graph(*qkv()))
+    assert not named("scan", fast, *qkv())
+    long = [np.zeros((2, 4096, D), np.float32)] * 3
+    assert largest(fast, *long, having=(4096,)) <= 2 * 4096**2 / 16
+
+
+@pytest.mark.parametrize(("tokens", "is_tried"), [(16, False), (4096, True)])
+def test_auto_tries_it_on_long_sequences(tokens, is_tried):
+    graph = jg.Graph.from_jaxpr(abstract(causal, tokens, D))
+    rivals = candidates(graph, allow_bf16=False, for_grad=True, remarks=[])
+    assert [rival.name for rival in rivals] == ["attention"] * is_tried
+
+
+@jax.custom_jvp
+def sharpened(s):
+    return jax.nn.softmax(s)
+
+
+sharpened.defjvp(lambda xs, ts: (sharpened(*xs), 2 * ts[0]))
+
+
+def dropout(s):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, s.shape), jax.nn.softmax(s), 0)
+
+
+def returns_weights(q, k, v):
+    return (weights := jax.nn.softmax(q @ k.mT)) @ v, weights
+
+
+def penalises_scores(q, k, v):
+    return jax.nn.softmax(scores := q @ k.mT) @ v + scores.sum()
+
+
+def with_softmax(softmax):
+    return lambda q, k, v: attend(q, k, v, softmax=softmax)
+
+
+NEAR_MISSES = {
+    "dropout": (with_softmax(dropout), "dropout on its weights"),
+    "weights returned": (returns_weights, "also needed as an output"),
+    "scores used": (penalises_scores, "also needed by reduce_sum at test_backend.py"),
+    "differentiated": (jax.grad(lambda *xs: attend(*xs).sum(), (0, 1, 2)), "before jax.grad"),
+    "over queries": (with_softmax(lambda s: jax.nn.softmax(s, 0)), "more than one row"),
+    "over all": (with_softmax(lambda s: jax.nn.softmax(s, (0, 1))), "more than one row"),
+    "rolled": (with_softmax(lambda s: jax.nn.softmax(s)[::-1]), "more than one row"),
+    "own derivative": (with_softmax(sharpened), "custom derivative"),
+    "no softmax": (with_softmax(lambda s: s / (1 + jnp.exp(-s))), "found no softmax attention"),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_miss(name):
+    model, reason = NEAR_MISSES[name]
+    graph = jg.trace(model, *(x[0, 0] for x in qkv(keys=T)))  # square, so that axes can be confused
+    result = partition.split("attention", block_size=BLOCK)(graph)
+    assert result.nodes == graph.nodes
+    assert reason in notes(result)
+
+
+@pytest.mark.parametrize("size", [0, 2.5, True])
+def test_a_bad_block_size(size):
+    with pytest.raises(jg.GraphError, match="Give the number of queries"):
+        blocked(attend, size)(*ONE_HEAD)
