@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import jaxgraph as jg
 from tests.backends.checks import agree, equations, normal, with_gradient
 
-# All different, and the queries are no multiple of the block.
-B, H, T, S, D = 2, 3, 11, 13, 4
-BLOCK = 4
+# All different. Even blocks compile in half the time, so only some tests have others.
+B, H, T, S, D = 2, 3, 10, 13, 4
+BLOCK = 5
 
 
 def qkv(queries=T, keys=S, dtype=jnp.float32):

@@ -59,6 +59,25 @@ def test_inside_scan_and_checkpoint():
     check(model, *ONE_HEAD)
 
 
+def test_a_loop_that_nothing_needs_is_left_alone():
+    def model(q, k, v):
+        def layer(q, _):
+            jnp.sort(weights := jax.nn.softmax(q @ k.T))
+            return weights @ v, None
+
+        lax.scan(layer, q, length=2)
+        return q
+
+    assert not blocked(model).graph(*ONE_HEAD).regions
+
+
+def test_float64():
+    with jax.enable_x64():
+        args = [x.astype(np.float64) for x in ONE_HEAD]
+        assert largest(blocked(causal), *args) == 0
+        agree(causal, blocked(causal), *args)
+
+
 def test_inside_shard_map():
     def sharded(fn):
         mesh, spec = jax.make_mesh((B,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
@@ -91,11 +110,11 @@ def test_under_rematerialize():
     def model(q, k, v):
         return causal(jnp.tanh(causal(q, k, v)), k, v)
 
-    args = ONE_HEAD[0][:8], *ONE_HEAD[1:]
+    args = ONE_HEAD
     fast = jg.transform(
         model, partition.split("attention", block_size=BLOCK), passes.rematerialize()
     )
-    assert largest(with_gradient(fast), *args, having=(8, S)) == 0
+    assert largest(with_gradient(fast), *args, having=(T, S)) == 0
     agree(model, fast, *args, use=with_gradient)
     everything = partition.Backend("everything", lambda node: True)
     late = jg.transform(model, partition.split(everything), partition.split("attention"))
@@ -104,7 +123,7 @@ def test_under_rematerialize():
 
 def test_in_a_list_with_bfloat16():
     fast = jg.optimize_for(causal, ["attention", "bfloat16"], block_size=BLOCK)
-    assert "takes 4 of the products in attention_0" in notes(fast.graph(*ONE_HEAD))
+    assert "takes 2 of the products in attention_0" in notes(fast.graph(*ONE_HEAD))
     assert largest(fast, *ONE_HEAD) == 0
     agree(causal, fast, *ONE_HEAD, use=with_gradient, rtol=3e-2)
     late = jg.optimize_for(causal, ["bfloat16", "attention"]).graph(*ONE_HEAD)

@@ -18,7 +18,7 @@ def causal():
 
 
 def padding():
-    """Row 0 of the second example has no key at all."""
+    """With the causal mask, row 0 of the second example has no key at all."""
     return ((jnp.arange(S) < LENGTHS[:, None]) & (jnp.arange(S) >= np.arange(B)[:, None]))[
         :, None, None
     ]
@@ -132,10 +132,17 @@ def test_keys_on_a_grid():
     check(model, *qkv(keys=15), normal(T, 3), having=(B, T, 5))
 
 
-@pytest.mark.parametrize("block_size", [1, 2 * T, H * T])
+@pytest.mark.parametrize("block_size", [1, 2 * T])
 def test_blocks_of_one_query_or_of_several_heads(block_size):
     model = SPELLINGS["-1e9, empty rows"]
     check(model, *qkv(), block_size=block_size, may_hold=block_size * S)
+
+
+def test_a_shorter_last_block():
+    def model(q, k, v, bias):
+        return attend(q, k, v, lambda s: jnp.where(jnp.tri(11, S, dtype=bool), s + bias, -jnp.inf))
+
+    check(model, *qkv(queries=11), normal(11, 1), having=(11, S))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -71,17 +71,23 @@ class _Planner:
         self._block_size, self._take_short = block_size, take_short
         self._platform = _default_platform()
         self._tries_cudnn = cudnn and self._platform == "gpu"
+        self._dead: set[Node] = set()
         self._searches: dict[Graph, Search] = {}
         self._proposed: dict[frozenset[Node], tuple[Attention, Graph]] = {}
 
     def to_cut(self, level: Graph) -> Iterator[tuple[Search, list[Attention]]]:
         search = self._search(level)
         yield search, [attention for attention in search.found if self._loops(attention)]
-        for node in filter(search.live.__contains__, level.nodes):
+        for node in level.nodes:
             for body in node.bodies:
-                yield from self.to_cut(body)
+                if node in search.live:
+                    yield from self.to_cut(body)
+                else:
+                    self._dead.update(body.walk())
 
     def propose(self, level: Graph) -> Iterator[list[Node]]:
+        if not self._dead.isdisjoint(level.nodes):
+            return
         search = self._search(level)
         for node, reason in search.declined.items():
             self.leave_out(node, reason)
