@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.backends.checks import normal
+from tests.backends.checks import normal, notes
 
 from .checks import B, D, H, S, T, attend, check, qkv
 
@@ -143,6 +143,16 @@ def test_a_shorter_last_block():
         return attend(q, k, v, lambda s: jnp.where(jnp.tri(11, S, dtype=bool), s + bias, -jnp.inf))
 
     check(model, *qkv(queries=11), normal(11, 1), having=(11, S))
+
+
+@pytest.mark.parametrize(("offset", "skips"), [(0, True), (-1, False)])
+def test_hidden_keys_are_skipped_only_if_every_row_keeps_one(offset, skips):
+    def model(q, k, v):
+        return attend(q, k, v, lambda s: jnp.where(np.tri(11, k=offset, dtype=bool), s, -1e9))
+
+    args = [x[0] for x in qkv(11, 11)]
+    fast = check(model, *args, block_size=2, having=(11, 11), may_hold=11 * 11)
+    assert ("skips most" in notes(fast.graph(*args))) == skips
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -11,10 +11,11 @@ from jaxgraph._errors import GraphError
 from ... import Backend, Decline, by_groups, split
 from .._nodes import equations
 from .axes import Role, having, volume
-from .blocks import Loops, in_blocks, plan_loops
+from .blocks import Loops, has_spans, in_blocks, plan_loops
 from .cudnn import through_cudnn
 from .prepare import with_own_masks, without_dead_readers
 from .search import Attention, Search
+from .standard import as_standard
 
 _NAME = "attention"
 
@@ -109,13 +110,22 @@ class _Planner:
         loops = self._loops(attention)
         keys = volume(having(Role.KEY, attention.axes))
         rows = volume(attention.axes) // keys
+        is_causal = False
+        if (
+            loops
+            and has_spans(attention, loops)
+            and set(region.outputs) == {attention.result.value}
+        ):
+            standard = as_standard(attention, level)
+            is_causal = not isinstance(standard, Decline) and standard.is_causal
         if loops:
             size = rows // volume(axis for axis, _ in loops) * loops[-1][1]
             how = f"runs {size:,} of its {rows:,} rows of {keys:,} scores at a time"
+            how += ", and skips most of those that its causal mask hides" * is_causal
         else:
             how = f"runs as written, as {rows:,} rows of {keys:,} scores are too few for blocks"
         self.notes.append(Note(f"Region {region.name} {how}."))
-        return in_blocks(attention, loops, region) if loops else region
+        return in_blocks(attention, loops, region, is_causal=is_causal) if loops else region
 
     def _search(self, level: Graph) -> Search:
         if level not in self._searches:

@@ -4,6 +4,7 @@ A block has all the keys, so its rows are computed just as the original's are. E
 `jax.checkpoint`, so JAX derives a backward pass that also holds one block at a time.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -24,21 +25,24 @@ from .tiles import Block, Tile, sources
 Loops: TypeAlias = Sequence[tuple[Axis, int]]
 _RunBlock: TypeAlias = Callable[[Mapping[Term, Tile], Mapping[Axis, int], Any], list[Any]]
 
-# The scores in a block, and the most that are faster left whole. A CPU's block stays in its
+# The scores in a block, and the fewest that gain from blocks. A CPU's block stays in its
 # cache. An accelerator's must keep all of its cores busy.
-_CPU_SCORES, _ACCELERATOR_SCORES = (2**21, 2**22), (2**26, 2**28)
+_CPU_SCORES, _ACCELERATOR_SCORES = (2**21, 2**24), (2**26, 2**28)
 # With fewer rows, a product spends its time reading the keys.
 _MIN_ROWS = 128
+# Causal attention is run as this many loops, each with only the keys that its queries can see.
+# That leaves 5/8 of the work. More would save little, and each is compiled separately.
+_SPANS = 4
 
 
 def plan_loops(attention: Attention, block_size: int | None, platform: str) -> Loops:
     """No loops if it is best left whole."""
     if block_size is None:
-        in_block, left_whole = _CPU_SCORES if platform == "cpu" else _ACCELERATOR_SCORES
-        if volume(attention.axes) <= left_whole:
+        in_block, worth_cutting = _CPU_SCORES if platform == "cpu" else _ACCELERATOR_SCORES
+        if volume(attention.axes) < worth_cutting:
             return []
         block_size = max(in_block // volume(having(Role.KEY, attention.axes)), _MIN_ROWS)
-    outer = sorted(axis for axis in attention.axes if axis.role != Role.KEY)
+    outer = _rows(attention)
     while outer and outer[-1].size <= block_size:
         block_size //= outer.pop().size
     return [(axis, _step(axis.size, block_size) if axis == outer[-1] else 1) for axis in outer]
@@ -51,7 +55,20 @@ def _step(size: int, most: int) -> int:
     return next(even, -(-size // fewest))
 
 
-def in_blocks(attention: Attention, loops: Loops, region: Region) -> Callable[..., list[Any]]:
+def has_spans(attention: Attention, loops: Loops) -> bool:
+    """Whether the last loop cuts the tokens finely enough to skip keys, were it causal."""
+    axis, step = loops[-1]
+    return step > 1 and axis.size // step >= _SPANS and axis == max(_rows(attention))
+
+
+def _rows(attention: Attention) -> list[Axis]:
+    return sorted(axis for axis in attention.axes if axis.role != Role.KEY)
+
+
+def in_blocks(
+    attention: Attention, loops: Loops, region: Region, *, is_causal: bool
+) -> Callable[..., list[Any]]:
+    causal_keys = having(Role.KEY, attention.axes)[0] if is_causal else None
     by_value = {term.value: term for term in attention.terms if term.node}
     results = [by_value[value] for value in dict.fromkeys(region.outputs)]
     dropped = {axis for axis, step in loops if step == 1}
@@ -80,7 +97,7 @@ def in_blocks(attention: Attention, loops: Loops, region: Region) -> Callable[..
             term.value: Tile(array, tuple(sorted(flat(term.layout)))).arranged(
                 term.layout, shape_of(term.value)
             )
-            for term, array in zip(results, _loop(block, loops, given, 0), strict=True)
+            for term, array in zip(results, _loop(block, loops, causal_keys, given, 0), strict=True)
         }
         return [arrays[value] for value in region.outputs]
 
@@ -96,28 +113,40 @@ def _widened(tile: Tile, loops: Loops) -> Tile:
     return tile
 
 
-def _loop(block: _RunBlock, loops: Loops, given: Mapping[Term, Tile], turn: Any) -> list[Any]:
+def _loop(
+    block: _RunBlock, loops: Loops, causal_keys: Axis | None, given: Mapping[Term, Tile], turn: Any
+) -> list[Any]:
     """The loops' axes come first in every tile that has them, and in every result."""
     if not loops:
         return block(given, {}, turn)
     (axis, step), *inner = loops
     cut = [term for term, tile in given.items() if axis in tile.axes]
-    count, rest = divmod(axis.size, step)
 
-    def part(size: int, parts: Sequence[Any], index: Any) -> list[Any]:
-        skip = int(step == 1)
-        tiles = {t: Tile(x, given[t].axes[skip:]) for t, x in zip(cut, parts, strict=True)}
-        if step == 1:
-            return _loop(block, inner, {**given, **tiles}, turn + index)
-        return block({**given, **tiles}, {axis: size}, turn + index)
+    def one(xs: Any) -> list[Any]:
+        tiles = {t: Tile(x, given[t].axes[1:]) for t, x in zip(cut, xs[0], strict=True)}
+        return _loop(block, inner, causal_keys, {**given, **tiles}, turn + xs[1])
 
-    arrays = [given[term].array for term in cut]
+    def span(start: int, stop: int) -> list[Any]:
+        size = min(step, stop - start)
+        count, sizes, seen = (stop - start) // size, {axis: size}, dict(given)
+        if causal_keys:
+            sizes[causal_keys] = stop
+            for term, (array, axes) in given.items():
+                seen[term] = Tile(array[..., :stop] if causal_keys in axes else array, axes)
+
+        def several(xs: Any) -> list[Any]:
+            tiles = {t: Tile(x, given[t].axes) for t, x in zip(cut, xs[0], strict=True)}
+            return block({**seen, **tiles}, sizes, turn + xs[1])
+
+        parts = (seen[term].array[start:stop] for term in cut)
+        stacks = [x.reshape(count, size, *x.shape[1:]) for x in parts]
+        results = lax.map(several, (stacks, jnp.arange(count)))
+        return [y.reshape(count * size, *y.shape[2:]) for y in results]
+
     if step == 1:
-        return lax.map(lambda xs: part(1, *xs), (arrays, jnp.arange(count)))
-    stacks = [x[: count * step].reshape(count, step, *x.shape[1:]) for x in arrays]
-    results = lax.map(lambda xs: part(step, *xs), (stacks, jnp.arange(count)))
-    results = [y.reshape(count * step, *y.shape[2:]) for y in results]
-    if rest:  # Padding could make NaN, which would reach the gradient of the keys.
-        last = part(rest, [x[count * step :] for x in arrays], count)
-        results = [jnp.concatenate(pair) for pair in zip(results, last, strict=True)]
-    return results
+        return lax.map(one, ([given[term].array for term in cut], jnp.arange(axis.size)))
+    # A last, shorter block is not padded: that could make NaN, which would reach the gradient.
+    spans = _SPANS if causal_keys else 1
+    edges = {axis.size // step * i // spans * step for i in range(spans + 1)} | {axis.size}
+    results = itertools.starmap(span, itertools.pairwise(sorted(edges)))
+    return [jnp.concatenate(parts) for parts in zip(*results, strict=True)]

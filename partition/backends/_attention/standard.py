@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from .._nodes import ELEMENTWISE, rebind
 from .axes import Axis, Role, flat, having
 from .search import Attention
 from .softmax import bare, logits_of
-from .terms import Term, walk
+from .terms import Term, constant, walk
 from .tiles import Block, Tile, sources
 
 # What masks and scales are made with. Running anything else while planning might be slow.
@@ -75,24 +76,40 @@ def _is_causal(mask: Term, is_inverted: bool, axes: Sequence[Axis], level: Graph
     if mask.value.aval.dtype != bool:
         return False
 
-    def agrees(tile: Tile) -> Any:
-        kept = tile.spread((queries[-1], *keys), {}).array != is_inverted
-        return jnp.all(kept == jnp.tri(keys[0].size, dtype=bool))
+    query, (key,) = queries[-1], keys
+
+    def row_agrees(given: dict[Term, Tile], row: Any) -> Any:
+        tiles = dict(given)
+        for term, (array, axes) in given.items():
+            if query in axes:
+                rest = tuple(axis for axis in axes if axis != query)
+                tiles[term] = Tile(jnp.take(array, row, axes.index(query)), rest)
+        kept = Block(tiles, {}).tile(mask).spread(keys, {}).array != is_inverted
+        return jnp.all(kept == (jnp.arange(key.size) <= row))
+
+    def agrees(given: dict[Term, Tile]) -> Any:  # a row at a time, so that it is never whole
+        return jax.lax.map(partial(row_agrees, given), jnp.arange(query.size)).all()
 
     return bool(_measure(mask, level, agrees))
 
 
 def _scalar(term: Term, level: Graph) -> float:
     """The constant that fills the term's array, or NaN."""
-    value = _measure(term, level, lambda tile: math.nan if tile.axes else tile.array)
+
+    def read(given: dict[Term, Tile]) -> Any:
+        tile = Block(given, {}).tile(term)
+        return math.nan if tile.axes else tile.array
+
+    value = constant(term)
+    value = _measure(term, level, read) if value is None else value
     return math.nan if value is None else float(value)
 
 
 def _measure(term: Term, level: Graph, function: Any) -> Any:
-    """The function of the term's array, computed now. None unless it is the same on every call."""
+    """The function of the term's sources, computed now. None unless they are the same on every call."""
     terms = walk([term])
     needed = {x.value for x in terms if x.kind == "input"}
-    if term.has_scores:
+    if term.has_scores or not jax.sharding.get_abstract_mesh().empty:
         return None
     nodes = []
     for node in reversed(level.nodes):
@@ -111,7 +128,14 @@ def _measure(term: Term, level: Graph, function: Any) -> Any:
         for node in reversed(nodes):
             operands = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
             values.update(zip(node.outputs, rebind(node, operands), strict=True))
-        return function(Block(sources(terms, values), {}).tile(term))
+        return function(sources(terms, values))
 
-    with jax.core.eval_context():  # The caller may be tracing.
+    # The caller may be tracing, but this run is real.
+    with (
+        jax.core.eval_context(),
+        jax.disable_jit(False),
+        jax.debug_infs(False),
+        jax.debug_nans(False),
+        jax.transfer_guard("allow"),
+    ):
         return jax.jit(run)(list(region.constants.values())).item()
