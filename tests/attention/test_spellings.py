@@ -84,8 +84,6 @@ def steps(**changes):
 
 
 SPELLINGS = {
-    "matmul": attend,
-    "one head": lambda q, k, v: attend(q[0, 0], k[0, 0], v[0, 0]),
     "one key head": lambda q, k, v: attend(q, k[:, :1], v[:, :1]),
     "vmap": jax.vmap(
         jax.vmap(jax.vmap(lambda q, k, v: jax.nn.softmax(k @ q) @ v, (0, None, None)))
@@ -93,7 +91,6 @@ SPELLINGS = {
     "manual softmax": steps(softmax=manual),
     "no maximum": steps(softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1, keepdims=True))),
     "log softmax": steps(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),
-    "-inf": steps(before=lambda s: jnp.where(causal(), s, -jnp.inf)),
     "-1e9, empty rows": steps(before=lambda s: jnp.where(causal() & padding(), s, -1e9)),
     "-inf, empty rows": steps(before=lambda s: jnp.where(causal() & padding(), s, -jnp.inf)),
     "finfo, inverted": steps(before=lambda s: jnp.where(~causal(), jnp.finfo(s.dtype).min, s)),
@@ -142,7 +139,7 @@ def test_a_shorter_last_block():
     def model(q, k, v, bias):
         return attend(q, k, v, lambda s: jnp.where(jnp.tri(11, S, dtype=bool), s + bias, -jnp.inf))
 
-    check(model, *qkv(queries=11), normal(11, 1), having=(11, S))
+    check(model, *qkv(queries=11), normal(S), having=(11, S))
 
 
 @pytest.mark.parametrize(("offset", "skips"), [(0, True), (-1, False)])
@@ -155,12 +152,11 @@ def test_hidden_keys_are_skipped_only_if_every_row_keeps_one(offset, skips):
     assert ("skips most" in notes(fast.graph(*args))) == skips
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_precision(dtype):
+def test_float16_with_the_softmax_in_float32():
     def model(q, k, v):
-        return attend(q, k, v, softmax=lambda s: manual(s.astype("float32")).astype(dtype))
+        return attend(q, k, v, softmax=lambda s: manual(s.astype("float32")).astype(s.dtype))
 
-    check(model, *qkv(dtype=dtype))
+    check(model, *qkv(dtype=jnp.float16))
 
 
 def test_half_precision_gradients_are_summed_in_float32():

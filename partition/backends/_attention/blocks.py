@@ -51,7 +51,7 @@ def plan_loops(attention: Attention, block_size: int | None, platform: str) -> L
 def _step(size: int, most: int) -> int:
     """An even split if one is near, since a last, shorter block is compiled separately."""
     fewest = -(-size // most)
-    even = (size // count for count in range(fewest, 2 * fewest) if size % count == 0)
+    even = (size // count for count in range(fewest, min(2 * fewest, size)) if size % count == 0)
     return next(even, -(-size // fewest))
 
 

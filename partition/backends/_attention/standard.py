@@ -106,7 +106,7 @@ def _scalar(term: Term, level: Graph) -> float:
 
 
 def _measure(term: Term, level: Graph, function: Any) -> Any:
-    """The function of the term's sources, computed now. None unless they are the same on every call."""
+    """The function of the term's sources, computed now. None unless they are constant."""
     terms = walk([term])
     needed = {x.value for x in terms if x.kind == "input"}
     if term.has_scores or not jax.sharding.get_abstract_mesh().empty:
