@@ -102,6 +102,8 @@ class Search:
             except Split as split:
                 splits[split.axis] = split.factors
                 continue
+            if total := self._sum_across_rows(terms):
+                return Decline(f"{total} needs more than one row of its scores at a time")
             if not (reader.keys and any(map(_normalises, terms))):
                 return self._near_miss(reader, terms) if loss is None else loss
             if self._has_dropout(terms):
@@ -166,6 +168,13 @@ class Search:
         return any(
             e.primitive.name in _RANDOM for n in self._before(pending) for e in equations(n.eqn)
         )
+
+    def _sum_across_rows(self, terms: Sequence[Term]) -> Node | None:
+        """The sum of a softmax along another axis, which comes back to the weights as an input."""
+        exponentials = {t.value for t in terms if t.node and t.has_scores and _is_exponential(t)}
+        before = self._before([term.value for term in terms if term.kind == "input"])
+        sums = (node for node in before if node.op == "reduce_sum")
+        return next((node for node in sums if not exponentials.isdisjoint(variables(node))), None)
 
     def _near_miss(self, reader: Reader, terms: Sequence[Term]) -> Decline | None:
         """Why a product of softmax weights is not taken. None for any other product."""
