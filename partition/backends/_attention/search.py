@@ -102,7 +102,7 @@ class Search:
             except Split as split:
                 splits[split.axis] = split.factors
                 continue
-            if total := self._sum_across_rows(terms):
+            if loss is None and (total := self._sum_across_rows(terms)):
                 return Decline(f"{total} needs more than one row of its scores at a time")
             if not (reader.keys and any(map(_normalises, terms))):
                 return self._near_miss(reader, terms) if loss is None else loss
