@@ -102,7 +102,7 @@ class Search:
             except Split as split:
                 splits[split.axis] = split.factors
                 continue
-            if loss is None and (total := self._sum_across_rows(terms)):
+            if loss is None and (total := self._sum_across_rows(walk([result]))):
                 return Decline(f"{total} needs more than one row of its scores at a time")
             if not (reader.keys and any(map(_normalises, terms))):
                 return self._near_miss(reader, terms) if loss is None else loss
@@ -173,7 +173,8 @@ class Search:
         """The sum of a softmax along another axis, which comes back to the weights as an input."""
         exponentials = {t.value for t in terms if t.node and t.has_scores and _is_exponential(t)}
         before = self._before([term.value for term in terms if term.kind == "input"])
-        sums = (node for node in before if node.op == "reduce_sum")
+        inside = {term.node for term in terms}
+        sums = (node for node in before if node.op == "reduce_sum" and node not in inside)
         return next((node for node in sums if not exponentials.isdisjoint(variables(node))), None)
 
     def _near_miss(self, reader: Reader, terms: Sequence[Term]) -> Decline | None:
