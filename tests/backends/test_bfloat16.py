@@ -194,3 +194,17 @@ def test_it_reaches_into_channels_last_but_not_into_a_region_of_yours():
         e.invars[1].aval.dtype == "bfloat16" for e in named("bfloat16_product", fast, IMAGES)
     )
     agree(fn, fast, IMAGES, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "left", "right"),
+    [
+        ("mk,kn->nm", (128, 96), (96, 160)),
+        ("km,kn->mn", (96, 128), (96, 160)),
+        ("bmk,kn->bmn", (4, 64, 96), (96, 160)),
+        ("bqhd,bkhd->bhqk", (2, 64, 3, 96), (2, 80, 3, 96)),
+    ],
+)
+def test_transposes_beside_products_that_are_large_enough_for_the_cpu_kernel(spec, left, right):
+    fn, args = partial(jnp.einsum, spec), (small_integers(*left), small_integers(*right))
+    jg.verify(jax.jit(exact_gradient(fn)), jax.jit(exact_gradient(rounded(fn))), *args, rtol=0)

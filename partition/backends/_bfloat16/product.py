@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxgraph._core import Graph
 
 from .._nodes import CONVOLUTION, PRODUCTS, rebind
+from .cpu_dot import cpu_dot
 
 Bilinear: TypeAlias = Callable[[Any, Any], Any]
 
@@ -58,6 +59,9 @@ def _rounded(graph: Graph, platform: str | None, *operands: Any) -> Any:
     values = {v: x.astype(jnp.bfloat16) for v, x in zip(graph.inputs, operands, strict=True)}
     for node in graph.nodes:
         arrays = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
+        if node.op == "dot_general" and platform == "cpu":
+            values[node.outputs[0]] = cpu_dot(*arrays, node.params["dimension_numbers"])
+            continue
         changes = {}
         if node.op in PRODUCTS:
             # cuDNN accumulates in float32 but returns its operands' type. Asked for float32,

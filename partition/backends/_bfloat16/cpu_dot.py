@@ -1,0 +1,37 @@
+"""A bfloat16 product in the one form that XLA's kernel for the CPU takes.
+
+The kernel needs the left operand's summed axes last. Older JAX chooses it first, then folds
+neighbouring transposes into the product, and fails when that runs. It drops a barrier too early
+for one to help.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_FOLDS_TOO_LATE = jax.__version_info__ < (0, 12)
+
+
+def cpu_dot(left: Any, right: Any, numbers: Any) -> Any:
+    if not _FOLDS_TOO_LATE:
+        return lax.dot_general(left, right, numbers, preferred_element_type=jnp.float32)
+    (summed, right_summed), (batch, right_batch) = numbers
+    axes = tuple(range(left.ndim))
+    free = [axis for axis in axes if axis not in (*summed, *batch)]
+    left = _written_again(lax.transpose(left, (*batch, *free, *summed)))
+    numbers = (axes[len(batch) + len(free) :], right_summed), (axes[: len(batch)], right_batch)
+    return _unchanged(lax.dot_general(left, right, numbers, preferred_element_type=jnp.float32))
+
+
+def _unchanged(x: Any) -> Any:
+    """The same numbers, through an operation that a later transpose does not cross."""
+    kind = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, exponent_bits=kind.nexp, mantissa_bits=kind.nmant)
+
+
+def _written_again(x: Any) -> Any:
+    """The same numbers. An earlier transpose crosses elementwise work, but not an update."""
+    corner = x[(slice(1),) * x.ndim]
+    return lax.dynamic_update_slice(x, _unchanged(corner), (0,) * x.ndim)
