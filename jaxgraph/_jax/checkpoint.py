@@ -15,8 +15,9 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .delay import after_cotangents
+from .equations import replay
 from .tracing import default_platform, jvp_keeping_zeros
-from .types import varying_axes
+from .types import byte_size, varying_axes
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -54,6 +55,21 @@ def checkpoint(fn: Flat) -> Flat:
         return (jax.checkpoint(fn) if in_shard_map else jaxgraph_checkpoint)(*inputs)
 
     return dispatch
+
+
+def residual_bytes(eqn: JaxprEqn) -> int:
+    """What the equation's own derivative rule saves, besides its operands and results."""
+
+    def residuals(*operands: Any) -> Any:
+        return jax.vjp(lambda *xs: replay(eqn, list(xs)), *operands)
+
+    try:
+        jaxpr = jax.make_jaxpr(residuals)(*(value.aval for value in eqn.invars)).jaxpr
+    except Exception:  # The rule is the user's code, and this is only an estimate.
+        return 0
+    results = jaxpr.outvars[: len(eqn.outvars)]
+    known = set(map(id, (*results, *jaxpr.invars, *jaxpr.constvars)))
+    return sum({id(v): byte_size(v) for v in jaxpr.outvars if id(v) not in known}.values())
 
 
 def _tangents_of(fn: Flat, moving: tuple[int, ...], operands: list[Any], outputs: Any) -> list[Any]:

@@ -41,6 +41,14 @@ class Chain:
         made, last_use, first_save = _lifetimes(saved, nodes)
         size = {value: byte_size(value) for value in made}
         own = [(hidden or {}).get(position, saved.hidden[position]) for position in nodes]
+        # What a node that runs once saves is kept whatever the cuts are.
+        pinned = 0
+        for position in saved.run_once.intersection(nodes):
+            results = (v for v in saved.level.nodes[position].outputs if v in first_save)
+            for value in made.keys() & {*saved.values[position], *results}:
+                pinned += size[value] * (first_save.pop(value, None) is not None)
+            pinned += own[position - nodes.start]
+            own[position - nodes.start] = 0
         weight, alive = np.zeros((2, nodes.stop + 1))
         weight[nodes.start : nodes.stop] = own
         for value, position in made.items():
@@ -50,6 +58,7 @@ class Chain:
         alive = np.cumsum(alive)
         # Cotangents mirror the values that are alive, and an operation has temporaries besides.
         self.working = int(alive.max() + 2 * max(size.values(), default=0))
+        self.working += pinned + max(saved.passing[nodes.start : nodes.stop], default=0)
         inner = [p for p in (nodes if allowed is None else allowed) if nodes.start < p < nodes.stop]
         self._cuts = [nodes.start, *_cheapest(inner, np.cumsum(weight), alive), nodes.stop]
 

@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from jaxgraph._core import Graph, Node
 
 from .chain import Chain
+from .obstacles import is_forced, obstacle
 from .saved import Saved
-from .spans import obstacle, pieces
-
-
-def is_forced(node: Node) -> bool:
-    return node.attrs.get("force_mirroring") is True
+from .spans import pieces
 
 
 def stage_ends(level: Graph) -> list[int] | None:

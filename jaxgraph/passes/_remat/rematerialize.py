@@ -1,20 +1,26 @@
 """The pass that trades computation for memory in the backward pass."""
 
-import itertools
 import numbers
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from jaxgraph._core import Graph, Node, Note
+from jax import export
+
+from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.types import aval_of
 from jaxgraph._transform import Pass
 
-from .chain import MAX_DEPTH, Chain
-from .marks import forced_groups, is_forced, stage_ends
-from .saved import RECOMPUTED, Saved
-from .scans import Chunking, best_chunking, in_chunks
-from .spans import obstacle, recompute, recompute_spans
+from .marks import forced_groups
+from .obstacles import is_forced, notes_on_obstacles
+from .plans import Plan, choose, plain_need
+from .saved import CHUNKED
+from .scans import in_chunks
+from .spans import Path, free_names, level_at, recompute, recompute_spans
+
+_UNUSED_STAGES = (
+    "Cuts at the mirror_stage marks would save nothing, so others are chosen. Neighbouring scopes "
+    "with one label are one stage: give each its own, such as the layer's number."
+)
 
 
 def rematerialize(budget: float | None = None) -> Pass:
@@ -40,86 +46,59 @@ def rematerialize(budget: float | None = None) -> Pass:
 
     def rematerialize_pass(graph: Graph) -> Graph:
         has_marks = any(map(is_forced, graph.walk()))
-        notes = _notes_on_obstacles(graph)
+        notes = notes_on_obstacles(graph)
         graph = recompute(graph, list(forced_groups(graph)))
         if budget is not None or not has_marks:
-            graph = _choose_and_cut(graph, budget)
+            graph = _choose_and_cut(graph, budget, notes)
         return graph.with_notes(*notes)
 
     return rematerialize_pass
 
 
-class _Option(NamedTuple):
-    chunkings: dict[int, Chunking]
-    chain: Chain
-    depth: int
-
-
-def _choose_and_cut(graph: Graph, budget: float | None) -> Graph:
-    saved = Saved(graph)
-    plain = Chain(saved, range(len(graph.nodes)), allowed=[]).need(0)
-    if budget is None:
-        option = _option(saved, scan_depth=1, depth=1, cuts=stage_ends(graph))
-        target: float = option.chain.comfortable_need()
-    else:
-        least = plain
-        for candidate in _options_by_cost(saved):
-            least = min(least, need := candidate.chain.need(candidate.depth))
-            if need <= budget:
-                option, target = candidate, budget
-                break
-        else:
-            raise GraphError(
-                f"The function called at {short(current_line())} cannot fit its backward pass in "
-                f"budget={budget:,.0f} bytes. The least that it can reach is about {least:,} "
-                "bytes. Raise the budget, or use a smaller batch."
-            )
-    spans = option.chain.plan(target)
-    chunked = {p: chunking.sizes for p, chunking in option.chunkings.items() if chunking.sizes}
-    if not spans and not chunked:
+def _choose_and_cut(graph: Graph, budget: float | None, obstacles: list[Note]) -> Graph:
+    refusal = f"The function called at {short(current_line())} cannot"
+    sizes = (size for value in graph.inputs for size in getattr(aval_of(value), "shape", ()))
+    if budget is not None and any(map(export.is_symbolic_dim, sizes)):
+        raise GraphError(
+            f"{refusal} be held to a budget, as it has symbolic sizes. Give it fixed shapes, or "
+            "mark what to recompute with force_mirroring and give no budget."
+        )
+    plain = plain_need(graph)
+    edited, plan = _cut(graph, (), budget)
+    if budget is not None and plan.need > budget:
+        raise GraphError(
+            f"{refusal} fit its backward pass in budget={budget:,.0f} bytes. The least that it can "
+            f"reach is about {plan.need:,} bytes. Raise the budget, or use a smaller batch."
+            + "".join(f"\n{note}" for note in obstacles[:3])
+        )
+    if edited is graph:
         reason = "it fits the budget" if budget is not None else "no cut would save much"
         return graph.with_notes(Note(f"No cuts are chosen: {reason} (about {plain:,} bytes)."))
+    if plan.ignores_stages:
+        edited = edited.with_notes(Note(_UNUSED_STAGES))
+    summary = f"Recomputation takes the backward pass from about {plain:,} bytes to {plan.need:,}."
+    return edited.with_notes(Note(summary))
+
+
+def _cut(graph: Graph, path: Path, budget: float | None) -> tuple[Graph, Plan]:
+    """Cut one level, and the bodies in it that are worth the work or that the budget needs."""
+    level = level_at(graph, path)
+    plan = choose(level, budget)
+    deeper = graph
+    for position in plan.heavy if budget is None or plan.need > budget else ():
+        for index in range(len(level.nodes[position].bodies)):
+            deeper, _ = _cut(deeper, (*path, (position, index)), None)
+    if deeper is not graph:
+        other = choose(level_at(deeper, path), budget)
+        checkpointed = any(level.nodes[position].op == "remat2" for position in plan.heavy)
+        repeats_twice = other.spans or other.chunks or checkpointed
+        if other.need < plan.need * (0.5 if repeats_twice and budget is None else 1):
+            graph, plan, level = deeper, other, level_at(deeper, path)
     # Named, so that each scan stays one node and the spans keep their positions.
+    names = free_names(graph, "chunked_scan")
     regions = {
-        graph.region([graph.nodes[p]], name=f"chunked_scan_{i}", backend=RECOMPUTED): sizes
-        for i, (p, sizes) in enumerate(chunked.items())
+        graph.region([level.nodes[p]], name=next(names), backend=CHUNKED): sizes
+        for p, sizes in plan.chunks.items()
     }
     graph = graph.replace({region: in_chunks(region, sizes) for region, sizes in regions.items()})
-    summary = (
-        f"Recomputation takes the backward pass from about {plain:,} bytes to {int(target):,}."
-    )
-    return recompute_spans(graph, spans).with_notes(Note(summary))
-
-
-def _options_by_cost(saved: Saved) -> Iterator[_Option]:
-    """Ways to recompute, from the least repeated work to the most. Stage marks come first."""
-    stages = stage_ends(saved.level)
-    built: dict[tuple[int, bool], _Option] = {}
-    scan_depths = range(MAX_DEPTH + 1 if _scans(saved.level) else 1)
-    for scan_depth, depth in sorted(itertools.product(scan_depths, range(MAX_DEPTH + 1)), key=sum):
-        for at_stages in (True, False) if stages else (False,):
-            key = (scan_depth, at_stages)
-            if key not in built:
-                built[key] = _option(saved, scan_depth, depth, stages if at_stages else None)
-            yield built[key]._replace(depth=depth)
-
-
-def _option(saved: Saved, scan_depth: int, depth: int, cuts: list[int] | None) -> _Option:
-    level = saved.level
-    chunkings = {
-        p: best_chunking(level.nodes[p], scan_depth) for p in _scans(level) if saved.hidden[p]
-    }
-    hidden = {position: chunking.need for position, chunking in chunkings.items()}
-    return _Option(chunkings, Chain(saved, range(len(level.nodes)), cuts, hidden), depth)
-
-
-def _scans(level: Graph) -> list[int]:
-    return [p for p, node in enumerate(level.nodes) if node.op == "scan" and not obstacle(node)]
-
-
-def _notes_on_obstacles(graph: Graph) -> list[Note]:
-    def matters(node: Node) -> bool:
-        return bool(node.outputs) or is_forced(node)
-
-    found = ((node, obstacle(node)) for node in graph.walk() if matters(node))
-    return [Note(f"not recomputed, as {reason}.", node) for node, reason in found if reason]
+    return recompute_spans(graph, path, plan.spans), plan

@@ -1,13 +1,18 @@
 """An estimate of what the backward pass keeps from the forward pass."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._jax.bodies import close
+from jaxgraph._jax.checkpoint import residual_bytes
 from jaxgraph._jax.operands import primal_of, scan_counts
 from jaxgraph._jax.types import Value, aval_of, byte_size
+
+from .obstacles import obstacle
 
 # Their derivatives need none of their floating-point values.
 _LINEAR = frozenset(
@@ -25,17 +30,23 @@ _VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "squeeze", "s
 
 RECOMPUTED = "rematerialize"
 """The backend label of the regions that are recomputed."""
+CHUNKED = "rematerialize in chunks"
+"""The backend label of the regions that hold a scan."""
 
 
 class Saved:
-    """For one level of a graph: the values that each node saves, and its hidden bytes."""
+    """For each node of one level of a graph: the `values` that it saves, the `hidden` bytes that it
+    saves inside itself, and the `passing` bytes that it needs only during its own backward pass."""
 
     def __init__(self, level: Graph) -> None:
         self.level = level
         self._base: dict[Var, Var] = {}
-        self._varies = {value for value in level.inputs if _is_float(value)} - set(level._fixed)
+        # A closed-over value that is not fixed is a tracer, and may be differentiated.
+        self._varies = set(filter(_is_float, (*level.inputs, *level._closed_over)))
+        self._varies -= set(level._fixed)
         self.values: list[list[Var]] = []
         self.hidden: list[int] = []
+        self.passing: list[int] = []
         for node in level.nodes:
             operands = [value for value in node.inputs if not isinstance(value, Literal)]
             if node.op in _VIEWS and len(operands) == 1:
@@ -44,7 +55,14 @@ class Saved:
             if active := active and any(map(_is_float, node.outputs)):
                 self._varies.update(filter(_is_float, node.outputs))
             self.values.append(self.stored(self._needs(node)) if active else [])
-            self.hidden.append(_hidden_bytes(node) if active else 0)
+            hidden, passing = _inner_bytes(node) if active else (0, 0)
+            self.hidden.append(hidden)
+            self.passing.append(passing)
+
+    @cached_property
+    def run_once(self) -> set[int]:
+        """The positions of the nodes that cannot be recomputed."""
+        return {position for position, node in enumerate(self.level.nodes) if obstacle(node)}
 
     def stored(self, values: Iterable[Value]) -> list[Var]:
         """The arrays that hold these values."""
@@ -71,25 +89,36 @@ class Saved:
                 yield from node.outputs
 
 
-def step_bytes(scan: Node) -> tuple[int, int]:
-    """For one step of a scan: the size of its carry, and all that it saves."""
+def step_bytes(scan: Node) -> tuple[int, int, int]:
+    """For one step of a scan: the size of its carry, all that it saves, and its passing bytes."""
     (body,), (invariants, carried) = scan.bodies, scan_counts(scan.eqn)
     carry = body.inputs[invariants : invariants + carried]
     saved = Saved(body)
     needed = {value for values in saved.values for value in values}
-    carry_bytes = sum(map(byte_size, carry))
-    return carry_bytes, saved.total() + sum(byte_size(v) for v in carry if v in needed)
+    step = saved.total() + sum(byte_size(value) for value in carry if value in needed)
+    return sum(map(byte_size, carry)), step, max(saved.passing, default=0)
 
 
-def _hidden_bytes(node: Node) -> int:
-    """What a node saves that is no value of the graph around it."""
+def _inner_bytes(node: Node) -> tuple[int, int]:
+    """The node's hidden and passing bytes, which are no values of the graph around it."""
     if node.op == "scan":
-        return int(node.params["length"]) * step_bytes(node)[1]
-    if node.op == "cond":
-        return sum(Saved(body).total() for body in node.bodies)
-    if node.region and node.region.backend != RECOMPUTED:
-        return Saved(Graph.from_jaxpr(node.region.jaxpr)).total()
-    return 0
+        _, step, passing = step_bytes(node)
+        return int(node.params["length"]) * step, passing
+    if node.op == "custom_vjp_call":
+        return residual_bytes(node.eqn), 0
+    if node.region and node.region.backend != CHUNKED:
+        bodies = [Graph.from_jaxpr(node.region.jaxpr)]
+    elif node.op in ("jit", "shard_map"):
+        bodies = [Graph.from_jaxpr(close(node.params["jaxpr"]))]
+    elif node.op in ("cond", "remat2"):
+        bodies = list(node.bodies)
+    else:
+        return 0, 0
+    inner = list(map(Saved, bodies))
+    total = sum(saved.total() for saved in inner)
+    passing = max((size for saved in inner for size in saved.passing), default=0)
+    is_recomputed = node.op == "remat2" or (node.region and node.region.backend == RECOMPUTED)
+    return (0, total + passing) if is_recomputed else (total, passing)
 
 
 def _is_float(value: Value) -> bool:

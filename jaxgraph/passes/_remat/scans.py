@@ -27,7 +27,7 @@ class Chunking(NamedTuple):
 def best_chunking(scan: Node, depth: int) -> Chunking:
     """The least memory if no step is recomputed more than `depth` times."""
     length = int(scan.params["length"])
-    carry, step = step_bytes(scan)
+    carry, step, _ = step_bytes(scan)
 
     def chunking(sizes: tuple[int, ...]) -> Chunking:
         counts = [-(-outer // inner) for outer, inner in zip((length, *sizes), sizes, strict=False)]

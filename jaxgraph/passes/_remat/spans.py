@@ -6,25 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._jax.checkpoint import checkpoint
-from jaxgraph._jax.equations import is_ordered, moves_between_devices
-from jaxgraph._jax.operands import nested_equations
 
 from .chain import Span
+from .obstacles import obstacle
 from .saved import RECOMPUTED
 
+Path = tuple[tuple[int, int], ...]
+"""The way down to a body, as each node's position and the index of its body."""
 
-def obstacle(node: Node) -> str | None:
-    """Why the node must run exactly once."""
-    if is_ordered(node.eqn):
-        return "it has an effect"
-    eqns = [node.eqn, *nested_equations(node.eqn)]
-    if any(eqn.primitive.name == "rng_uniform" for eqn in eqns):
-        return "it draws other numbers each time"
-    if moves_between_devices(node.eqn):
-        return "it moves a value between devices"
-    if node.attrs.get("force_mirroring") is False:
-        return "it is marked force_mirroring=False"
-    return None
+
+def level_at(graph: Graph, path: Path) -> Graph:
+    for position, index in path:
+        graph = graph.nodes[position].bodies[index]
+    return graph
 
 
 def pieces(level: Graph, positions: range, takes: Callable[[int], bool]) -> list[list[Node]]:
@@ -45,14 +39,15 @@ def recompute(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
     """A graph in which each group is one region, which saves only its inputs."""
     regions = [
         graph.region(group, name=name, backend=RECOMPUTED)
-        for group, name in zip(groups, _free_names(graph), strict=False)
+        for group, name in zip(groups, free_names(graph, "recompute"), strict=False)
     ]
     return graph.replace({region: checkpoint(region) for region in regions})
 
 
-def recompute_spans(graph: Graph, spans: Sequence[Span]) -> Graph:
-    """Recompute top-level spans, the innermost first, leaving out what must run once."""
-    position_of = {node: position for position, node in enumerate(graph.nodes)}
+def recompute_spans(graph: Graph, path: Path, spans: Sequence[Span]) -> Graph:
+    """Recompute the spans of one level, the innermost first, leaving out what must run once."""
+    level = level_at(graph, path)
+    position_of = {node: position for position, node in enumerate(level.nodes)}
     rounds = []
     while spans:
         rounds.append(spans)
@@ -60,14 +55,15 @@ def recompute_spans(graph: Graph, spans: Sequence[Span]) -> Graph:
     for spans in reversed(rounds):
         # A region runs where its first node did, so each span's nodes stay together.
         owner = {p: i for i, span in enumerate(spans) for p in range(span.start, span.stop)}
-        owners = [owner.get(position_of[node]) for node in graph.nodes]
+        owners = [owner.get(position_of[node]) for node in level.nodes]
         groups = []
         for index, run in itertools.groupby(range(len(owners)), owners.__getitem__):
             if index is not None:
                 now = list(run)
-                groups += pieces(graph, range(now[0], now[-1] + 1), _is_free(graph))
+                groups += pieces(level, range(now[0], now[-1] + 1), _is_free(level))
         graph = recompute(graph, groups)
-        for node in graph.nodes:
+        level = level_at(graph, path)
+        for node in level.nodes:
             if node not in position_of and node.region:
                 position_of[node] = position_of[node.region.nodes[0]]
     return graph
@@ -77,11 +73,11 @@ def _is_free(level: Graph) -> Callable[[int], bool]:
     return lambda position: obstacle(level.nodes[position]) is None
 
 
-def _free_names(graph: Graph) -> Iterator[str]:
+def free_names(graph: Graph, prefix: str) -> Iterator[str]:
     def names(region: Region) -> Iterator[str | None]:
         yield region.name
         for node in region.nodes:
             yield from names(node.region) if node.region else ()
 
     used = {name for region in graph.regions for name in names(region)}
-    return (name for n in itertools.count() if (name := f"recompute_{n}") not in used)
+    return (name for n in itertools.count() if (name := f"{prefix}_{n}") not in used)
