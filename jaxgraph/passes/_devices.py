@@ -4,27 +4,36 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._attrs import read_attrs
-from jaxgraph._core import Graph, Node
+from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
+from jaxgraph._jax.source import short, user_line
 from jaxgraph._jax.types import byte_size
 
 Device = Any
 
+_CURES = {
+    "jit": "remove the shardings or the donation from that jax.jit",
+    "remat2": "apply jax.checkpoint to each group by itself",
+    "scan": "write the loop in Python",
+    "while": "write the loop in Python",
+}
 
-def groups_of(node: Node) -> set[str]:
-    """The groups of the work that a node does, which for a loop or a call is inside it."""
+
+def groups_of(node: Node) -> dict[str, SourceInfo]:
+    """The groups of a node's work, which for a loop or a call is inside it, and a place of each."""
     if node.region:
-        return {group for inner in node.region.nodes for group in groups_of(inner)}
-    return {group for group in _groups_within(node.eqn, None) if group}
+        return {g: place for inner in node.region.nodes for g, place in groups_of(inner).items()}
+    return {group: place for group, place in _groups_within(node.eqn, None) if group}
 
 
-def _groups_within(eqn: JaxprEqn, inherited: Any) -> Iterator[Any]:
+def _groups_within(eqn: JaxprEqn, inherited: Any) -> Iterator[tuple[Any, SourceInfo]]:
     group = read_attrs([eqn.source_info.name_stack]).get("ctx_group", inherited)
     inner = [inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns]
     if not inner:
-        yield group
+        yield group, eqn.source_info
     for child in inner:
         yield from _groups_within(child, group)
 
@@ -65,8 +74,23 @@ def assign_devices(graph: Graph, groups: Mapping[str, Device]) -> list[Device]:
     return [device or first for device in devices]
 
 
+def notes_on_gathering(graph: Graph, devices: list[Device]) -> Iterator[Note]:
+    """An unmarked loop or branch, as in optax.MultiSteps, draws all its operands to one device."""
+    home: dict[Var, Device] = {}
+    for node, device in zip(graph.nodes, devices, strict=True):
+        sources = {home.setdefault(value, device) for value in _variables(node)}
+        if node.bodies and len(sources) > 1 and not groups_of(node):
+            yield Note(
+                f"runs as one program, so its operands on other devices move to {device} on every "
+                "call. To keep them apart, use jnp.where or a Python loop.",
+                node,
+            )
+        home.update(dict.fromkeys(node.outputs, device))
+
+
 def _marked_device(node: Node, groups: Mapping[str, Device]) -> Device | None:
-    names = sorted(groups_of(node))
+    places = groups_of(node)
+    names = sorted(places)
     for name in names:
         if name not in groups:
             raise GraphError(
@@ -75,9 +99,11 @@ def _marked_device(node: Node, groups: Mapping[str, Device]) -> Device | None:
                 f"{sorted(groups)}."
             )
     if len({groups[name] for name in names}) > 1:
+        lines = " and ".join(short(user_line([places[name]])) for name in names)
+        cure = "run place before other passes" if node.region else _CURES.get(node.op, "split it")
         raise GraphError(
-            f"{node} runs as one program, but holds the groups {names}, on different devices. "
-            "Put it in one group, write the loop in Python, or run place before other passes."
+            f"{node} runs as one program, but holds the groups {names}, from {lines}, on different "
+            f"devices. Put it in one group, or {cure}."
         )
     return groups[names[0]] if names else None
 

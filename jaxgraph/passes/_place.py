@@ -17,7 +17,7 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import Value, is_ref
 from jaxgraph._transform import Pass, Transformed
 
-from ._devices import Device, assign_devices, groups_of
+from ._devices import Device, assign_devices, groups_of, notes_on_gathering
 
 _UNDER_JIT = (
     "it is placed on devices with passes.place, and a jit, scan or other trace around it would "
@@ -59,6 +59,7 @@ def place(groups: Mapping[str, Device]) -> Pass:
         if not present:
             return graph.with_notes(*notes)
         devices = assign_devices(graph, groups)
+        notes += notes_on_gathering(graph, devices)
         whole = graph.region(graph.nodes)
         graph = graph.replace({whole: partial(_run_in_stages, graph, whole, devices)})
         graph = graph.replace({region: region for region in _stages(graph)})
@@ -67,12 +68,12 @@ def place(groups: Mapping[str, Device]) -> Pass:
     return place_pass
 
 
-def place_arguments(placed: Transformed[..., Any], /, *args: Any) -> tuple[Any, ...]:
-    """The arguments, with each array on the device that first uses it in `placed(*args)`.
+def place_arguments(placed: Transformed[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """`args`, with each array on the device that first uses it in `placed(*args, **kwargs)`.
 
     Do this once for the parameters, so that they do not travel on every step.
     """
-    if not hasattr(placed, "graph") or not (graph := placed.graph(*args))._not_traceable:
+    if not hasattr(placed, "graph") or not (graph := placed.graph(*args, **kwargs))._not_traceable:
         raise GraphError(
             f"place_arguments at {short(current_line())} got a function that places nothing. Pass "
             "the result of jg.transform(fn, passes.place(...)), for an fn with ctx_group marks."
@@ -112,7 +113,9 @@ def _run_in_stages(graph: Graph, whole: Region, devices: Sequence[Device], *inpu
         with annotate(__device__=str(device)):
             for node in nodes:
                 results = replay(node.eqn, [copies.on(v, device, node) for v in node.inputs])
-                copies.add(node.outputs, results, device)
+                # The function's own transfer may have taken its result anywhere.
+                moved = moves_between_devices(node.eqn)
+                copies.add(node.outputs, results, None if moved else device)
         if not needed:  # with no operand to follow, its program runs on the default device
             copies.pin([value for value in whole.outputs if value in made], device)
     return [copies.first(value) for value in whole.outputs]

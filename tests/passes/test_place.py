@@ -104,3 +104,25 @@ def test_bad_input():
 def test_the_example_matches_one_device():
     gap = two_devices.compare(steps=5)
     np.testing.assert_allclose(gap, 0, atol=1e-6)
+
+
+def test_a_group_stays_on_its_device_after_a_transfer_of_its_own():
+    fn = jg.annotate(ctx_group="a")(lambda x: jax.device_put(x + 1, B) * 2)
+    assert jg.transform(fn, PLACE)(X).devices() == {A}
+
+
+def test_arguments_are_placed_beside_keywords():
+    placed = jg.transform(lambda params, *, x: loss(params, x), PLACE)
+    assert passes.place_arguments(placed, PARAMS, x=X)[0]["v"].devices() == {B}
+
+
+def test_a_branch_that_gathers_parameters_gets_a_note():
+    def step(params):
+        return jax.lax.cond(loss(params, X) > 0, lambda: params, lambda: PARAMS)
+
+    assert "on every call" in jg.transform(step, PLACE).graph(PARAMS).report()
+
+
+def test_a_checkpoint_around_two_groups_names_their_lines():
+    with pytest.raises(jg.GraphError, match=r"test_place.py:\d+ and test_place.py.*each group"):
+        jg.transform(jax.checkpoint(loss), PLACE).graph(PARAMS, X)
