@@ -5,11 +5,12 @@ A scope survives grad, vmap and inlining, and changes nothing that XLA computes.
 
 import contextlib
 import functools
+import inspect
 import json
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote, unquote
 
 import jax
@@ -20,6 +21,7 @@ from ._errors import GraphError, did_you_mean
 from ._jax.source import current_line, short
 
 AttrValue: TypeAlias = str | bool | int | float | None
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _PREFIX = "jaxgraph:"
 
@@ -60,6 +62,16 @@ class annotate(contextlib.ContextDecorator):
 
     def __init__(self, /, **attrs: AttrValue) -> None:
         self._name = scope_name(attrs)
+
+    def __call__(self, fn: _Function) -> _Function:
+        # Both do their work after the call has returned, and the scope has closed.
+        if inspect.isclass(fn) or inspect.isgeneratorfunction(fn):
+            raise GraphError(
+                f"At {short(current_line())}, annotate would mark nothing in {fn.__name__}, which "
+                "is a class or a generator. Decorate the method that computes, such as __call__, "
+                "or use a with block."
+            )
+        return super().__call__(fn)
 
     def __enter__(self) -> None:
         scope = jax.named_scope(self._name)
@@ -129,6 +141,12 @@ def read_attrs(stacks: Iterable[NameStack]) -> dict[str, AttrValue]:
             if scope.name.startswith(_PREFIX):
                 attrs.update(_decode(scope.name))
     return attrs
+
+
+def read_settings(stacks: Iterable[NameStack], key: str) -> tuple[AttrValue, ...]:
+    """Each value that a scope in these name stacks gives to `key`, outermost first."""
+    scopes = (_decode(s.name) for stack in stacks for s in stack.stack if is_attr_scope(s.name))
+    return tuple(attrs[key] for attrs in scopes if key in attrs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -120,3 +120,12 @@ def test_by_attr():
     assert taken("__ctx_group__", "b") == taken(ctx_group="b") == ["cos"]
     assert taken("force_mirroring") == ["sin"]
     assert "Did you mean 'ctx_group'" in taken("ctx_grp")
+
+
+def test_a_class_or_a_generator_cannot_be_decorated():
+    def rows(x):
+        yield from x
+
+    for target in (dict, rows):
+        with pytest.raises(jg.GraphError, match=r"test_attrs.py:\d+, annotate would mark nothing"):
+            jg.annotate(lr_mult=2)(target)

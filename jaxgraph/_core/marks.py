@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, Literal, Var
 from jax.extend.source_info_util import SourceInfo
 
-from jaxgraph._attrs import plain_key, read_attrs
+from jaxgraph._attrs import AttrValue, plain_key, read_settings
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.operands import operand_flows
 from jaxgraph._jax.source import current_line, short, user_line
@@ -25,10 +25,19 @@ _KEYS = ("lr_mult", "wd_mult")
 _VIEWS = frozenset(
     {"broadcast_in_dim", "convert_element_type", "copy", "device_put", "name", "pvary", "reshape"}
     | {"rev", "sharding_constraint", "slice", "split", "squeeze", "transpose", "unstack"}
+    | {"concatenate", "stack"}
 )
 
 # For each input, each value that it is used under, and the records of the first such use.
 _Uses = dict[Var, dict[Any, tuple[SourceInfo, ...]]]
+
+
+class _View(NamedTuple):
+    """A value that is nothing but parameters, and the scopes in which it was first marked."""
+
+    parameters: frozenset[Var]
+    settings: tuple[AttrValue, ...] = ()
+    records: tuple[SourceInfo, ...] = ()
 
 
 def multipliers(graph: Graph, key: str, argnum: int) -> Any:
@@ -38,14 +47,17 @@ def multipliers(graph: Graph, key: str, argnum: int) -> Any:
             f"{where} is asked for {key!r}.{did_you_mean(key, _KEYS)} Choose lr_mult or wd_mult."
         )
     key = plain_key(key)
-    uses: _Uses = defaultdict(dict)
-    _collect(graph.jaxpr.jaxpr, {value: value for value in graph.inputs}, (), key, uses)
     arguments: Any = graph._layouts[0].fill(graph.inputs) if graph._layouts else (graph.inputs, {})
     if not 0 <= argnum < len(arguments[0]):
         raise GraphError(
             f"{where} has argnum={argnum}, but the graph was traced with {len(arguments[0])} "
             "positional arguments. Pass the parameters by position, and give that position."
         )
+    uses: _Uses = defaultdict(dict)
+    leaves = jax.tree.leaves(arguments[0][argnum])
+    views = {leaf: _View(frozenset([leaf])) for leaf in leaves if isinstance(leaf, Var)}
+    jaxpr = graph.jaxpr.jaxpr
+    _collect(jaxpr, views, {*jaxpr.invars, *jaxpr.constvars}, (), key, uses)
 
     def multiplier(path: Any, leaf: Any) -> float | None:
         if not isinstance(leaf, Var):
@@ -66,27 +78,49 @@ def multipliers(graph: Graph, key: str, argnum: int) -> Any:
 
 def _collect(
     jaxpr: Jaxpr,
-    inputs: Mapping[Var, Var],
+    given: Mapping[Var, _View],
+    data: Set[Var],
     enclosing: tuple[SourceInfo, ...],
     key: str,
     uses: _Uses,
 ) -> None:
-    """`inputs` gives, for variables of `jaxpr`, the input of the graph that each one is."""
-    origin = dict(inputs)
+    """Of the inputs of `jaxpr`, those `given` are parameters, and `data` are no mere counters."""
+    views, data = dict(given), set(data)
     for eqn in jaxpr.eqns:
-        used = [origin[v] for v in eqn.invars if not isinstance(v, Literal) and v in origin]
-        if not used:
+        operands = [value for value in eqn.invars if not isinstance(value, Literal)]
+        if not data.isdisjoint(operands):
+            data.update(eqn.outvars)
+        if not (used := [views[value] for value in operands if value in views]):
             continue
         records = (eqn.source_info, *enclosing)
         if flows := operand_flows(eqn):
-            for body, operands in flows:
-                pairs = zip(body.invars, operands, strict=True)
-                inner = {
-                    a: origin[b] for a, b in pairs if not isinstance(b, Literal) and b in origin
-                }
-                _collect(body, inner, records, key, uses)
-        elif (value := read_attrs(r.name_stack for r in reversed(records)).get(key)) is not None:
-            for parameter in used:
-                uses[parameter].setdefault(value, records)
-        elif eqn.primitive.name in _VIEWS and len(eqn.invars) == 1:
-            origin.update(dict.fromkeys(eqn.outvars, used[0]))
+            for body, passed in flows:
+                pairs = zip(body.invars, passed, strict=True)
+                outer = {a: b for a, b in pairs if not isinstance(b, Literal)}
+                inner = {a: views[b] for a, b in outer.items() if b in views}
+                _collect(body, inner, {a for a in outer if outer[a] in data}, records, key, uses)
+            continue
+        settings = read_settings((record.name_stack for record in reversed(records)), key)
+        # A scope within the one that marked a view wins; any other comes too late.
+        used = [
+            _View(view.parameters, settings, records)
+            if settings[: len(view.settings)] == view.settings
+            else view
+            for view in used
+        ]
+        # ws[i] in a loop is a layer's weights, but table[token] is an activation.
+        picks_layer = eqn.primitive.name == "dynamic_slice" and data.isdisjoint(operands[1:])
+        is_view = eqn.primitive.name in _VIEWS and len(used) == len(eqn.invars)
+        if (is_view or picks_layer) and len({view.settings for view in used}) == 1:
+            parameters = frozenset().union(*(view.parameters for view in used))
+            views.update(dict.fromkeys(eqn.outvars, used[0]._replace(parameters=parameters)))
+        else:
+            _record(used, uses)
+    results = (value for value in jaxpr.outvars if not isinstance(value, Literal))
+    _record([views[value] for value in results if value in views], uses)
+
+
+def _record(views: list[_View], uses: _Uses) -> None:
+    for view in views:
+        for parameter in view.parameters if view.settings else ():
+            uses[parameter].setdefault(view.settings[-1], view.records)

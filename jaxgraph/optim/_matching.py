@@ -22,7 +22,7 @@ def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
     )
     if any(isinstance(leaf, RowSparse) for _, leaf in found):
         raise GraphError(f"{where} got a RowSparse. Wrap the whole chain in optim.lazy.")
-    paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in p) for p, _ in found]
+    paths = [_names(path) for path, _ in found]
     values = [1.0] * len(paths)
     for setting in (defaults, explicit):
         if _is_patterns(setting):
@@ -34,6 +34,10 @@ def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
                 values[position] = _checked(value, "/".join(paths[position]), where)
     pairs = zip(found, values, strict=True)
     return structure.unflatten(x if isinstance(x, optax.MaskedNode) else v for (_, x), v in pairs)
+
+
+def _names(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _is_patterns(setting: Any) -> bool:
@@ -76,11 +80,37 @@ def _by_prefix(prefix: Any, positions: Any, where: str) -> dict[int, Any]:
 
     try:
         jax.tree.map(cover, prefix, positions, is_leaf=lambda x: x is None)
-    except ValueError as error:
-        raise GraphError(
-            f"{where}: the multipliers are not a prefix of the parameters. {error}\n"
-            "Give each key, with None to leave one unset, or use a flat dict of patterns."
-        ) from None
+    except ValueError:
+        return _by_path(prefix, positions, where)
+    return chosen
+
+
+def _by_path(prefix: Any, positions: Any, where: str) -> dict[int, Any]:
+    """A prefix in other containers: a dict for a FrozenDict, or nnx's state for its bare arrays."""
+
+    def by_names(tree: Any) -> dict[tuple[str, ...], Any]:
+        box = (jax.tree_util.GetAttrKey("value"),)
+        found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
+        return {_names(path[:-1] if path[-1:] == box else path): leaf for path, leaf in found}
+
+    def fault(text: str, path: tuple[str, ...]) -> GraphError:
+        return GraphError(
+            f"{where}: the multipliers are not a prefix of the parameters: {text} "
+            f"{'/'.join(path)!r}. Give each key, with None to leave one unset, or use a flat dict "
+            "of patterns."
+        )
+
+    given, chosen, used = by_names(prefix), {}, set()
+    for path, position in by_names(positions).items():
+        branch = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
+        used.add(branch)
+        if position is not None:
+            if branch is None:
+                raise fault("they have nothing for", path)
+            chosen[position] = given[branch]
+    for path, value in given.items():
+        if path not in used and value is not None:
+            raise fault("there is no parameter", path)
     return chosen
 
 

@@ -180,3 +180,50 @@ def test_marks_and_recomputation_keep_the_trainer_sparse():
     assert_same(trained, dense_run(loss, tx, params, (batches,))[0], 1e-6)
     assert np.array_equal(trained["frozen"], params["frozen"])
     assert not np.allclose(trained["slow"], params["slow"])
+
+
+def marks_of(fn, *args):
+    return jg.trace(fn, *args).multipliers("lr_mult")
+
+
+def test_layers_are_followed_through_stacks_and_counters_but_lookups_are_not():
+    layer = jg.annotate(lr_mult=0.5)(jnp.multiply)
+
+    def loss(params, token, x):
+        stacked = jnp.stack(params["layers"])
+        h = layer(jnp.concatenate([params["prompt"], x]), 2)[:2] + layer(params["table"][token], 2)
+        return jax.lax.fori_loop(0, 2, lambda i, h: layer(stacked[i], h), h)
+
+    params = {"layers": [X, X], "prompt": X, "table": jnp.ones((3, 2))}
+    expected = {"layers": [0.5, 0.5], "prompt": 1, "table": 1}
+    assert marks_of(loss, params, jnp.array(1), X) == expected
+
+
+def test_an_inner_scope_beats_the_one_that_casts_but_a_later_one_does_not():
+    def loss(params):
+        with jg.annotate(lr_mult=2):
+            a, b, c = (p.astype(jnp.bfloat16) for p in params)
+            a = jg.annotate(lr_mult=3)(jnp.sin)(a)
+        return a, jg.annotate(lr_mult=4)(jnp.sin)(b), c
+
+    assert marks_of(loss, [X, X, X]) == [3, 2, 2]
+
+
+def test_a_prefix_may_use_other_containers():
+    prefix = {"encoder": {"bias": 0, "kernel": None}, "head": (3,)}
+    assert factors(linen.FrozenDict(PARAMS), prefix) == [0, 1, 3]
+    with pytest.raises(jg.GraphError, match="no parameter 'tail'"):
+        factors(PARAMS, prefix | {"tail": 2})
+    with pytest.raises(jg.GraphError, match="nothing for 'head/0'"):
+        factors(PARAMS, {"encoder": prefix["encoder"]})
+
+
+def test_nnx_optimizer_takes_the_multipliers_of_the_graph():
+    from flax import nnx
+
+    model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    definition, params = nnx.split(model)
+    marks = marks_of(jg.annotate(lr_mult=2)(lambda p: nnx.merge(definition, p)(X)), params)
+    optimizer = nnx.Optimizer(model, optim.scale_by_lr_mult(marks), wrt=nnx.Param)
+    optimizer.update(model, jax.tree.map(jnp.ones_like, params))
+    assert model.bias[...].tolist() == [2, 2]
