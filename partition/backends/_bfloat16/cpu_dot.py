@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_FOLDS_TOO_LATE = jax.__version_info__ < (0, 12)
+_FOLDS_TOO_LATE = jax.__version_info__ < (0, 12, 2)
 
 
 def cpu_dot(left: Any, right: Any, numbers: Any) -> Any:
