@@ -14,6 +14,7 @@ COMMANDS = (
     "backends",
     "backends memory",
     "attention",
+    "attention memory",
     "patterns",
     "sparse",
     "sparse_translation",

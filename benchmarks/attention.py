@@ -1,14 +1,12 @@
 """The attention backend beside jax.jit on one layer from each library: speed and peak RSS."""
 
 import argparse
-import ctypes
 import functools
 import itertools
 import os
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,12 +15,15 @@ import jax.numpy as jnp
 import jaxgraph as jg
 from jaxgraph._timing import median_seconds
 
+from . import resident
 from .backend_models import noise
 from .backends import error
+from .chart import record
 
 HEADS, DEPTH = 4, 64
 WIDTH = HEADS * DEPTH
 TASKS = ("forward", "gradient")
+HEADLINES = {"flax": "causal", "equinox": "unmasked"}
 Layer = tuple[Callable[[Any, jax.Array], jax.Array], Any]
 
 
@@ -111,16 +112,9 @@ def prepare(name: str, task: str, batch: int, tokens: int, backend: str) -> Call
 
 def print_peak(run: Callable[[], Any]) -> None:
     """How far one call raises this process's resident memory, and to what, in MiB. Linux only."""
-
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
-
     compiled = run.func.lower(*run.args).compile()
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what compiling has freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = peak()
-    jax.block_until_ready(compiled(*run.args))
-    print(peak() - before, peak())
+    before, peak = resident.around(functools.partial(compiled, *run.args))
+    print((peak - before) >> 20, peak >> 20)
 
 
 def memory(*case: Any) -> list[int]:
@@ -158,6 +152,8 @@ def main() -> None:
             result = (
                 f"{plain * 1e3:7.1f} ->{fast * 1e3:7.1f} ms{plain / fast:6.2f}x  error {gap:.0e}"
             )
+            if (size, arguments.backend) == ("1x4096", "attention") and name in HEADLINES:
+                record(f"attention: {HEADLINES[name]}, {task}", plain / fast)
         print(f"{size:8}{name:9}{task:9}{result}", flush=True)
 
 

@@ -1,13 +1,11 @@
 """The channels_last, bfloat16 and auto backends beside jax.jit: speed, error and peak RSS."""
 
 import argparse
-import ctypes
 import functools
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +15,7 @@ import numpy as np
 import jaxgraph as jg
 from jaxgraph._timing import median_seconds
 
+from . import resident
 from .backend_models import CASES, Case, noise
 from .chart import record
 
@@ -94,17 +93,11 @@ def speed(case: Case, task: str, backends: list[str], seconds: float) -> dict[st
 
 def print_peaks(model: str, task: str, backend: str) -> None:
     """This process's peak RSS in MiB up to its first result, and then in one call. Linux only."""
-
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
-
     run = prepare(CASES[model](), task, backend)
     jax.block_until_ready(run())
-    startup = peak()
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what compiling has freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    jax.block_until_ready(run())
-    print(f"{peak():6} MiB in a call, {startup:6} MiB while starting")
+    startup = resident.peak_bytes()
+    _, peak = resident.around(run)
+    print(f"{peak >> 20:6} MiB in a call, {startup >> 20:6} MiB while starting")
 
 
 def memory(model: str, task: str, backends: list[str]) -> None:

@@ -1,13 +1,11 @@
 """Memory and time of gradients with passes.rematerialize, beside plain JAX and jax.checkpoint."""
 
 import argparse
-import ctypes
 import functools
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +15,8 @@ from jax import lax
 import jaxgraph as jg
 from jaxgraph import passes
 from jaxgraph._timing import median_seconds
+
+from . import resident
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 # A loss that applies `wrap` to each of its blocks, the parameters and the input.
@@ -118,25 +118,17 @@ def compiled_gradient(case: Case, way: str) -> Any:
 
 def print_resident_growth(name: str, way: str) -> None:
     """How far one call raises this process's resident memory, less its results. Linux only."""
-
-    def read(field: str) -> int:
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-
     case = jax.block_until_ready(CASES[name]())
-    gradient = compiled_gradient(case, way)
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what compiling has freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = read("VmRSS")
-    results = jax.block_until_ready(gradient(*case[1:]))
-    print(read("VmHWM") - before - sum(x.nbytes for x in jax.tree.leaves(results)))
+    before, peak = resident.around(functools.partial(compiled_gradient(case, way), *case[1:]))
+    print(peak - before - sum(x.nbytes for x in jax.tree.leaves(case[1])))
 
 
 def memory(name: str) -> None:
-    def resident(way: str) -> int:
+    def growth(way: str) -> int:
         command = [sys.executable, "-m", "benchmarks.recomputation", "--child", name, way]
         return int(subprocess.run(command, capture_output=True, check=True).stdout)
 
-    peaks = {way: resident(way) for way in WAYS}
+    peaks = {way: growth(way) for way in WAYS}
     shares = (f"{w} {n / MIB:.0f} MiB ({n / peaks['plain']:.2f})" for w, n in peaks.items())
     print(f"{name}, peak RSS: {', '.join(shares)}", flush=True)
 

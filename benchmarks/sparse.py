@@ -15,6 +15,8 @@ import optax
 from jaxgraph import optim, sparse
 from jaxgraph._timing import median_seconds
 
+from .chart import record
+
 WIDTH, BATCH = 64, 4096
 SCHEDULE = optax.warmup_cosine_decay_schedule(0.0, 1e-3, 100, 100_000)
 OPTIMIZERS = {
@@ -115,6 +117,7 @@ def against_dense(options):
         }
         dense, fast = milliseconds(loops, options.warm, rounds=9).values()
         print(f"{name}: dense {dense:.0f} ms, Trainer {fast:.2f} ms, {dense / fast:.0f}x")
+        record(f"sparse.Trainer: {name}", dense / fast)
 
 
 def against_torch(options):
