@@ -44,8 +44,14 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", conformance.NAMES)
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        pytest.param(name, way, marks=[pytest.mark.thorough] * (row % len(WAYS) != column))
+        for row, name in enumerate(conformance.NAMES)
+        for column, way in enumerate(WAYS)
+    ],
+)
 def test_awkward_programs(name, way):
     graph = conformance.check(name, lambda fn: jg.optimize_for(fn, **WAYS[way]))
     assert graph.regions or {node.op for node in graph.nodes} <= {"mul", "sin"}

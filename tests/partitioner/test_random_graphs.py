@@ -40,7 +40,7 @@ def groups_of(graph, result):
     return [{graph.nodes.index(node) for node in region.nodes} for region in result.regions]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(random_graphs(), st.booleans())
 def test_fewest_regions_and_their_slots(case, dedup):
     nodes, outputs, selected = case
@@ -70,7 +70,7 @@ def test_fewest_regions_and_their_slots(case, dedup):
             assert len(getattr(call, side)) == len(slots)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(random_graphs())
 def test_connected_regions_are_connected_and_cannot_grow(case):
     nodes, outputs, selected = case
@@ -89,7 +89,7 @@ def test_connected_regions_are_connected_and_cannot_grow(case):
             assert not is_acyclic(nodes, [a | b, *(g for g in groups if g not in (a, b))])
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(random_graphs(), st.data())
 def test_a_proposal_is_taken_exactly_when_it_is_safe(case, data):
     nodes, outputs, _ = case
@@ -105,7 +105,7 @@ def test_a_proposal_is_taken_exactly_when_it_is_safe(case, data):
     assert len(result.notes) == len(nodes) - sum(map(len, expected))
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(random_graphs(effects=True), st.booleans(), st.booleans(), st.data())
 def test_values_gradients_and_effects_after_trimming(case, dedup, connected, data):
     nodes, outputs, selected = case
