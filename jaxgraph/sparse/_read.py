@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,11 +14,10 @@ from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import from_start, per_row
 
-from ._batch import Batch, trace_loss
-from ._loss import TracedLoss
-from ._mesh import Placement
+from ._batch import Batch, Fixed
 from ._state import Plan, TrainerState
 from ._step import open_rows
+from ._trace import trace_on_state
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -49,9 +47,9 @@ def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0, keep_unused=True)
-def evaluate(fn: Callable[..., Any], state: TrainerState, batch: Batch) -> Any:
+def evaluate(fn: Fixed, state: TrainerState, batch: Batch) -> Any:
     def as_loss(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
-        return jnp.zeros(()), fn(*args, **kwargs)
+        return jnp.zeros(()), fn.value(*args, **kwargs)
 
     loss, placement = trace_on_state(as_loss, True, state, batch)
     with placement.automatic():
@@ -60,22 +58,20 @@ def evaluate(fn: Callable[..., Any], state: TrainerState, batch: Batch) -> Any:
         return placement.hand_over(on_rows.value(rows)[1], PartitionSpec())
 
 
-def trace_on_state(
-    loss_fn: Callable[..., Any], has_aux: bool, state: TrainerState, batch: Batch
-) -> tuple[TracedLoss, Placement]:
-    skeleton, placement = state._plan.skeleton, state._plan.placement.beside(state, batch)
-    trained = state._stale[: len(skeleton.names)]
-    loss = trace_loss(loss_fn, has_aux, skeleton, placement, trained, state._carried, batch)
-    return loss, placement
-
-
 def find_table(plan: Plan, table: Any) -> int:
     """The position of the parameter that `table` stands for in `Trainer.rows`."""
     names = plan.skeleton.names
     if table is None:
         found = plan.tables or list(range(len(names)))
     elif callable(table):
-        found = plan.skeleton.picked_by(table)
+        try:
+            found = plan.skeleton.picked_by(table)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise GraphError(
+                f"The function given as table at {short(current_line())} raised {error!r}. It "
+                f"must pick one of {list(names)} from the parameters, and compute nothing. To "
+                "compute with rows, use trainer.evaluate."
+            ) from error
     else:
         found = [n for n, name in enumerate(names) if name == table]
         found = found or [n for n, name in enumerate(names) if str(table) in _keys(name)]

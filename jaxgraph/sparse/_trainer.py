@@ -17,14 +17,16 @@ from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import as_ids
 
-from ._batch import Batch, trace_loss
+from ._batch import Batch, Fixed
 from ._mesh import Placement, find_placement, move
+from ._optimizer import initial_state
 from ._parameters import Skeleton, abstract, as_dense, stored_array, typed_like
-from ._read import current, evaluate, find_table, rows_at, trace_on_state
+from ._read import current, evaluate, find_table, rows_at
 from ._report import Report
 from ._state import Plan, TrainerState
 from ._step import make_plan, take_step
 from ._store import Store
+from ._trace import trace_loss, trace_on_state
 
 
 class Trainer:
@@ -82,7 +84,7 @@ class Trainer:
                 trained, given = jax.tree.map(as_automatic, (trained, given))
                 trained = [as_dense(x).astype(x.dtype) for x in trained]
                 if given is None:
-                    given = jax.tree.leaves(self._tx.init(skeleton.trainable(trained)))
+                    given = jax.tree.leaves(initial_state(self._tx, skeleton.trainable(trained)))
                 held = list(map(placement.pin, map(jnp.copy, [*trained, *given]), placement.specs))
                 ledgers = [
                     Store.new(x, placement.shards(table), [held[i] for i in x.positions]).ledger
@@ -154,7 +156,7 @@ class Trainer:
         It is compiled once for each `fn`, so pass the same function each time.
         """
         check_callable(fn)
-        return evaluate(fn, _usable(state), Batch.of(batch, named))
+        return evaluate(Fixed.of(fn), _usable(state), Batch.of(batch, named))
 
     def report(self, state: TrainerState) -> Report:
         """Which tables are sparse (`.sparse`), and why others are not (`.notes`). Print it."""

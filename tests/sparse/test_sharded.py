@@ -100,6 +100,37 @@ def test_code_written_for_explicit_axes_inside_scan(float64):
     assert_same(result, dense_run(loss_fn, tx, params, batches))
 
 
+def test_a_loss_that_closes_over_arrays_on_an_explicit_mesh(float64):
+    def closing_over(weights, order):
+        return lambda params, ids, targets: loss_fn(params, order[ids], targets * weights)
+
+    mesh, tx, (params, batches) = make_mesh(EXPLICIT), optax.sgd(0.1), problem(8)
+    constants = np.arange(1.0, 1 + WIDTH), np.arange(ROWS)[::-1]
+    loss = closing_over(*place(constants, mesh, P()))
+    trainer, state, result = sharded_run(loss, tx, with_sharded_table(params, mesh), batches)
+    assert trainer.report(state).sparse
+    assert_same(result, dense_run(closing_over(*map(jnp.asarray, constants)), tx, params, batches))
+
+
+def test_closed_over_arrays_that_cannot_be_served():
+    mesh, (params, batches) = make_mesh(EXPLICIT), problem(8)
+    params, batch = with_sharded_table(params, mesh), [x[0] for x in batches]
+    scale, frozen = place(np.float32(0.1), mesh, P()), params["table"]
+
+    def scaled(*args):
+        return scale * loss_fn(*args)
+
+    for loss, tx, message in [
+        (lambda p, ids, _: (p["table"][ids] * frozen[ids]).sum(), MOMENTUM, "in the batch"),
+        (scaled, optax.lamb(0.1), "in the batch"),  # It would have to gather the table.
+        (loss_fn, optax.sgd(scale), "Python numbers"),
+        (loss_fn, optax.inject_hyperparams(optax.sgd)(scale), "Python numbers"),
+    ]:
+        trainer = sparse.Trainer(loss, tx)
+        with pytest.raises(GraphError, match=rf"(?s)test_sharded.py:\d+.*closes over.*{message}"):
+            jax.eval_shape(trainer.step, jax.eval_shape(trainer.init, params, *batch), *batch)
+
+
 @pytest.mark.thorough
 def test_several_tables_on_two_axes(float64):
     def loss(p, ids, targets):

@@ -1,5 +1,6 @@
 """The Trainer's interface, its known answers and its use of memory."""
 
+import dataclasses
 import pickle
 
 import equinox as eqx
@@ -231,3 +232,20 @@ def test_reading_rows_and_evaluating_on_one_device():
     for table, message in [(None, "several"), ("table", "several"), ("usr", "mean 'user'")]:
         with pytest.raises(GraphError, match=rf"test_trainer.py:\d+.*{message}"):
             trainer.rows(state, ids, table)
+
+
+def test_evaluate_takes_any_callable_and_rows_explains_a_bad_one():
+    @dataclasses.dataclass
+    class Scaled:  # It cannot be hashed.
+        factor: int
+
+        def __call__(self, table, row):
+            return self.factor * table[row]
+
+    trainer, fn = sparse.Trainer(lambda table, row: table[row], optax.sgd(1.0)), Scaled(2)
+    state = trainer.init(np.arange(8.0), 0)
+    assert trainer.evaluate(state, fn, 3) == 6
+    fn.factor = 5
+    assert trainer.evaluate(state, fn, 3) == 15
+    with pytest.raises(GraphError, match=r"test_trainer.py:\d+.*trainer.evaluate"):
+        trainer.rows(state, [1], lambda table: table.T)

@@ -8,7 +8,7 @@ those idle steps, `history` keeps it, and `catch_up` applies it. `table` takes a
 from .catch_up import Ledger, all_rows, new_ledger, read_touched
 from .layout import Layout
 from .table import TablePlan, TableStep, Touched, combine_shards
-from .traced import TracedUpdate
+from .traced import TracedUpdate, initial_state
 
 __all__ = [
     "Layout",
@@ -19,6 +19,7 @@ __all__ = [
     "TracedUpdate",
     "all_rows",
     "combine_shards",
+    "initial_state",
     "new_ledger",
     "read_touched",
 ]

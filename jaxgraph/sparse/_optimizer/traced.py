@@ -11,6 +11,7 @@ from jax.extend.core import Var
 
 from jaxgraph._core import Graph
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import is_about_shardings
 from jaxgraph._jax.operands import is_plain_cond, primal_of
 from jaxgraph._jax.source import current_line, short
 
@@ -64,6 +65,24 @@ class TracedUpdate:
         return var in self.graph.inputs[: 2 * len(self.grads)]
 
 
+def initial_state(tx: optax.GradientTransformation, params: Any) -> Any:
+    try:
+        return tx.init(params)
+    except (TypeError, ValueError) as error:
+        _refuse_explicit_axes(error)
+        raise
+
+
+def _refuse_explicit_axes(error: Exception) -> None:
+    """The optimizer runs under Auto axes, so any Explicit one comes from an array that it holds."""
+    if is_about_shardings(error) and "Explicit" in str(error):
+        raise GraphError(
+            f"The optimizer used at {short(current_line())} closes over a JAX array on a mesh with "
+            "Explicit axes, as all are that are made under jax.set_mesh. Give it Python numbers or "
+            "NumPy arrays, or make the axes Auto with jax.make_mesh(..., axis_types=)."
+        ) from error
+
+
 def _update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any:
     try:
         try:
@@ -73,6 +92,7 @@ def _update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any
                 raise
         return tx.update(grads, opt_state, params, value=value)
     except (TypeError, ValueError, AttributeError) as error:
+        _refuse_explicit_axes(error)
         raise GraphError(
             f"The optimizer used at {short(current_line())} cannot take a step: {error}\n"
             "Trainer calls tx.update(grads, opt_state, params), and adds value=loss if that is "
