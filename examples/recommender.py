@@ -136,7 +136,14 @@ def parse(arguments):
     parser.add_argument("--every", type=int, default=200, help="steps between checkpoints")
     parser.add_argument("--checkpoints", type=Path, help="a folder that all processes can reach")
     processes.add_arguments(parser)
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    for name in ("users", "items", "batch", "every", "processes", "devices"):
+        if getattr(options, name) < 1:
+            parser.error(f"--{name} must be 1 or more.")
+    if options.process_id is not None and options.coordinator is None:
+        # Each host would train alone, and all would write to the same checkpoints.
+        parser.error("--process-id needs --coordinator, the HOST:PORT of process 0.")
+    return options
 
 
 def main(arguments):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from examples import processes, recommender
 
@@ -13,6 +14,13 @@ from .runs import assert_same, dense_run
 
 SIZES = ["--users", "400", "--items", "200", "--batch", "64", "--every", "20"]
 PATIENCE = 20
+
+
+@pytest.mark.parametrize("option", ["--processes", "--every", "--process-id"])
+def test_options_that_cannot_work(option, capsys):
+    with pytest.raises(SystemExit):
+        recommender.parse([option, "0"])
+    assert f"error: {option} " in capsys.readouterr().err
 
 
 def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, monkeypatch, capsys):
