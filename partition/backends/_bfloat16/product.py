@@ -60,7 +60,9 @@ def _rounded(graph: Graph, platform: str | None, *operands: Any) -> Any:
     for node in graph.nodes:
         arrays = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
         if node.op == "dot_general" and platform == "cpu":
-            values[node.outputs[0]] = cpu_dot(*arrays, node.params["dimension_numbers"])
+            values[node.outputs[0]] = cpu_dot(
+                arrays[0], arrays[1], node.params["dimension_numbers"]
+            )
             continue
         changes = {}
         if node.op in PRODUCTS:
