@@ -22,7 +22,10 @@ def as_ids(ids: ArrayLike, rows: int) -> Array:
         )
     given = ids if isinstance(ids, Array) else np.asarray(ids)
     if given.size and not jnp.issubdtype(given.dtype, jnp.integer):
-        raise TypeError(f"Row ids must be integers, but these are {given.dtype}. Cast them.")
+        raise TypeError(
+            f"Row ids must be integers, but those at {short(current_line())} are {given.dtype}. "
+            "Cast them."
+        )
     if given.size and not np.can_cast(given.dtype, np.int32):
         limits = jnp.iinfo(given.dtype)
         given = given.clip(max(-rows - 1, limits.min), min(rows + 1, limits.max))
