@@ -1,6 +1,6 @@
 """Train a recommender whose tables are split between two processes.
 
-    python -m examples.recommender --checkpoints /tmp/recommender
+    python -m examples.recommender --checkpoints checkpoints
 
 Run it again to resume, with any number of processes. The ratings are made up: each user has a
 hidden taste and each item a hidden style, and the model has to find both.
