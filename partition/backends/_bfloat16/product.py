@@ -20,6 +20,8 @@ from .cpu_dot import cpu_dot
 
 Bilinear: TypeAlias = Callable[[Any, Any], Any]
 
+_JOINS = ("concatenate", "stack")
+
 
 class Product:
     """A function that is linear in each of two float32 arrays, and its spelling for the CPU.
@@ -57,12 +59,12 @@ def _widened(aval: Any) -> Any:
 def _rounded(graph: Graph, platform: str | None, *operands: Any) -> Any:
     """Run the graph in bfloat16 up to its product, and in float32 from there."""
     values = {v: x.astype(jnp.bfloat16) for v, x in zip(graph.inputs, operands, strict=True)}
+    joined = [n.outputs[0] for n in graph.nodes if n.op in _JOINS and len(n.inputs) > 1]
     for node in graph.nodes:
         arrays = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
         if node.op == "dot_general" and platform == "cpu":
-            values[node.outputs[0]] = cpu_dot(
-                arrays[0], arrays[1], node.params["dimension_numbers"]
-            )
+            numbers, is_joined = node.params["dimension_numbers"], node.inputs[0] in joined
+            values[node.outputs[0]] = cpu_dot(arrays[0], arrays[1], numbers, is_joined)
             continue
         changes = {}
         if node.op in PRODUCTS:
