@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxgraph._core import Graph
+from jaxgraph._core import Graph, Node
 
 from .._nodes import CONVOLUTION, PRODUCTS, rebind
 from .cpu_dot import cpu_dot
@@ -63,8 +63,7 @@ def _rounded(graph: Graph, platform: str | None, *operands: Any) -> Any:
     for node in graph.nodes:
         arrays = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
         if node.op == "dot_general" and platform == "cpu":
-            numbers, is_joined = node.params["dimension_numbers"], node.inputs[0] in joined
-            values[node.outputs[0]] = cpu_dot(arrays[0], arrays[1], numbers, is_joined)
+            values[node.outputs[0]] = _on_mesh(node, node.inputs[0] in joined)(*arrays)
             continue
         changes = {}
         if node.op in PRODUCTS:
@@ -81,6 +80,16 @@ def _rounded(graph: Graph, platform: str | None, *operands: Any) -> Any:
     (output,) = graph.outputs
     assert not isinstance(output, Literal)
     return values[output]
+
+
+def _on_mesh(node: Node, left_is_joined: bool) -> Callable[..., Any]:
+    """`cpu_dot` for the node. Its rearrangements have no rules for explicit sharding."""
+    numbers = node.params["dimension_numbers"]
+    dot = functools.partial(cpu_dot, numbers=numbers, left_is_joined=left_is_joined)
+    result: Any = node.outputs[0].aval
+    if not (axes := result.sharding.mesh.explicit_axes):
+        return dot
+    return jax.sharding.auto_axes(dot, axes=axes, out_sharding=result.sharding)
 
 
 def _eager(*operands: Any, **params: Any) -> Any:

@@ -25,6 +25,8 @@ def select(node: Node) -> bool | Decline:
     left, right, result = (aval.dtype for aval in types)
     if result != jnp.float32 or {left.name, right.name} - {"bfloat16"} != {"float32"}:
         return Decline(f"it multiplies {left} by {right} into {result}, not float32")
+    if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in types):
+        return Decline("its sharding puts off a sum over devices")
     precision = node.params["precision"]
     if precision not in (None, (lax.Precision.DEFAULT,) * 2):
         return Decline("it asks for a precision of its own. Leave that at the default")
