@@ -39,6 +39,8 @@ def _of_param(value: Any, derivatives: bool) -> Hashable:
         return tuple(_of_param(item, derivatives) for item in value)
     if isinstance(value, np.ndarray | jax.Array):
         return of_array(value)
+    if isinstance(value, int | float | complex | np.generic) and (value != value or value == 0):
+        return repr(complex(value))  # As in `of_array`. A gather fills with NaN by default.
     return value if isinstance(value, Hashable) else id(value)
 
 

@@ -282,3 +282,18 @@ def test_a_condition_sees_types_and_scalars():
 def test_symbolic_shapes():
     (x,) = jax.export.symbolic_args_specs((X,), "n, 4")
     assert firings(jg.rewrite(same(dense))(jg.trace(dense, x, Y, B))) == 1
+
+
+def test_a_parameter_that_is_nan_equals_itself():
+    def cross_entropy(logits, labels):
+        return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+
+    labels = np.array([3, 0, 0, 1])
+    check(lambda x: cross_entropy(x, labels), same(cross_entropy, example_args=(X, labels)), X)
+
+
+def test_a_parameter_that_is_zero_has_a_sign():
+    def take(fill):
+        return lambda x: x.at[np.array([9])].get(mode="fill", fill_value=fill)
+
+    assert "fill_value=-0.0" in miss(take(-0.0), same(take(0.0)), X)
