@@ -56,7 +56,7 @@ class Match:
         where = f"{self.pattern.label} matched at {self.source}, with arguments ({takes})"
         cure = "give the rule example_args or a condition that rules these arguments out."
         try:
-            results = jax.tree.leaves(self.pattern.flat(replacement)(*arguments))
+            results = jax.tree.leaves(returned := self.pattern.flat(replacement)(*arguments))
             given = [jax.typeof(y) for y in results]
         except Exception as error:
             error.add_note(f"{where}, and its replacement raised this. Fix it, or {cure}")
@@ -68,7 +68,18 @@ class Match:
                 f"{where}. Its replacement returns ({', '.join(map(describe, given))}) where its "
                 f"pattern returns ({', '.join(map(describe, wanted))}). Make them agree, or {cure}"
             )
+        if len(results) > 1 and _keys(returned) != _keys(self.pattern.results):
+            raise GraphError(
+                f"{where}. Its replacement returns {jax.tree.structure(returned)} where its "
+                f"pattern returns {jax.tree.structure(self.pattern.results)}. Use the same keys."
+            )
         return results
+
+
+def _keys(tree: Any) -> list[list[Any]]:
+    """The dictionary keys of each leaf. They, and not the order written, decide its position."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    return [[step for step in path if isinstance(step, jax.tree_util.DictKey)] for path in paths]
 
 
 def _argument(binding: Binding, shape: tuple[Any, ...], given: dict[Term, Any]) -> Any:

@@ -37,7 +37,8 @@ class Pattern:
         self.check_callable("pattern", function)
         if condition is not None:
             self.check_callable("condition", condition)
-        graph = self._guess() if example_args is None else self._from_examples(example_args)
+        first = self._guess() if example_args is None else self._from_examples(example_args)
+        graph, self.results = first
         if graph.jaxpr.effects:
             raise self._error("its pattern has a side effect. Match the pure part alone.")
         # Seen through, a pattern that only moves, casts or wraps a value would be nothing.
@@ -54,7 +55,7 @@ class Pattern:
     def traced(self, signature: Signature) -> Terms | None:
         """None if the pattern does not accept these types."""
         try:
-            graph = _trace(signature.lift(self.flat(self._function)), signature.types())
+            graph, _ = _trace(signature.lift(self.flat(self._function)), signature.types())
         except Exception:
             return None
         return None if graph.jaxpr.effects else Terms(graph, self.literal)
@@ -72,7 +73,7 @@ class Pattern:
                 fault = f"its {role} cannot take the pattern's arguments, which number {count}."
                 raise self._error(f"{fault} Give both the same parameters.") from None
 
-    def _from_examples(self, examples: Sequence[Any]) -> Graph:
+    def _from_examples(self, examples: Sequence[Any]) -> tuple[Graph, Any]:
         if not isinstance(examples, tuple | list):
             raise self._error("example_args must be a tuple, with one entry for each argument.")
         leaves, self._tree = jax.tree.flatten(tuple(examples))
@@ -84,7 +85,7 @@ class Pattern:
                 f"its pattern fails on example_args: {_gist(error)} {cure}"
             ) from error
 
-    def _guess(self) -> Graph:
+    def _guess(self) -> tuple[Graph, Any]:
         count = _required_arguments(self._function)
         cure = "Give example_args=(...), with an array or a number for each argument."
         if not count:
@@ -93,13 +94,13 @@ class Pattern:
         errors, idle = [], None
         for types in itertools.islice(_guesses(count), _MAX_GUESSES):
             try:
-                graph = _trace(self._function, types)
+                graph, results = _trace(self._function, types)
             except Exception as error:
                 errors.append(error)
                 continue
             if graph.nodes:
-                return graph
-            idle = graph
+                return graph, results
+            idle = graph, results
         if idle is not None:
             return idle
         fault = f"its pattern could not be traced with guessed arrays: {_gist(errors[0])}"
@@ -144,9 +145,11 @@ def _is_passed_on(term: Term) -> bool:
     return _is_passed_on(term.inside) if term.inside else term.op == "input"
 
 
-def _trace(function: Callable[..., Any], args: Sequence[Any]) -> Graph:
+def _trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, Any]:
+    """The graph, and the pytree of its results' types."""
     # A new function each time, as JAX would give a cached trace for old closed-over values.
-    return Graph.from_jaxpr(jax.make_jaxpr(lambda *xs: function(*xs))(*args))
+    jaxpr, results = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*args)
+    return Graph.from_jaxpr(jaxpr), results
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

@@ -209,3 +209,29 @@ def test_errors_give_the_line_and_the_cure(message):
     with pytest.raises(jg.GraphError, match=message) as raised:
         ERRORS[message]()
     assert re.search(r"(test_rewrite|checks).py:\d", str(raised.value))
+
+
+def polar(x):
+    return {"sin": jnp.sin(x), "cos": jnp.cos(x)}
+
+
+def tangent(x):
+    return jnp.sin(x) / jnp.cos(x)
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    [lambda x: (jnp.sin(x), jnp.cos(x)), lambda x: {"a": jnp.sin(x), "b": jnp.cos(x)}],
+)
+def test_results_are_not_paired_across_other_keys(replacement):
+    with pytest.raises(jg.GraphError, match="Use the same keys"):
+        rewritten(tangent, jg.Rule("polar", polar, replacement))
+
+
+def test_results_pair_by_key_or_by_position():
+    check(tangent, same(polar), X)
+    check(tangent, jg.Rule("pair", lambda x: (jnp.cos(x), jnp.sin(x)), cos_and_sin), X)
+
+
+def cos_and_sin(x):
+    return [jnp.cos(x), jnp.sin(x)]
