@@ -76,7 +76,7 @@ class Findings:
             yield Note(f"{label} never {verb}. The nearest miss ends in {first.node}: {reason}")
             refusals = [note for note in refusals if note is not first]
         else:
-            yield Note(f"{label} never {verb}. {self._nearest_miss()}")
+            yield Note(f"{label} never {verb}. {self._nearest_miss()}{_out_of_reach(graph)}")
         if self._kept_derivatives:
             yield Note(
                 f"{label} keeps the original's derivatives at {_lines(self._kept_derivatives)}, "
@@ -115,7 +115,18 @@ class Findings:
                         if solved and (score := (_OUTLINE, _progress(solved))) > self._score:
                             after = _next_operation(root, level.terms(literal), literal)
                             how = differ(f"{user} next", after or "nothing more")
+                            if after and after.op == user.op:
+                                how = f"the pattern gives {user} other operands than the graph does"
                             self._consider(score, root, after, how)
+
+
+def _out_of_reach(graph: Graph) -> str:
+    for node in graph.walk():
+        if node.region:
+            return f" It does not look inside {node}: apply it before that region is made."
+        if node.op == "shard_map":
+            return f" It does not look inside {node}: apply it to the function in there."
+    return ""
 
 
 def _ignore(attempt: Attempt, goal: Goal, how: str) -> None:

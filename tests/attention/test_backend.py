@@ -169,7 +169,20 @@ def with_softmax(softmax):
     return lambda q, k, v: attend(q, k, v, softmax=softmax)
 
 
+def in_shard_map(*args):
+    mesh, spec = jax.make_mesh((B,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec()
+    return jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)(*args)
+
+
+def in_custom_derivative(*args):
+    wrapped = jax.custom_jvp(lambda *xs: attend(*xs))
+    wrapped.defjvp(lambda xs, ts: jax.jvp(attend, xs, ts))
+    return wrapped(*args)
+
+
 NEAR_MISSES = {
+    "in shard_map": (in_shard_map, "Apply the backend to the function inside it"),
+    "in a custom derivative": (in_custom_derivative, "Apply the backend to the function inside it"),
     "dropout": (with_softmax(dropout), "dropout on its weights"),
     "weights returned": (returns_weights, "also needed as an output"),
     "scores used": (penalises_scores, "also needed by reduce_sum at test_backend.py"),

@@ -54,3 +54,10 @@ def test_lower_for_grad_is_asked_once_and_only_for_a_derivative():
 def test_lower_for_grad_needs_a_lowering_to_stand_in_for():
     with pytest.raises(jg.GraphError, match="lower_for_grad stands in for a lower"):
         partition.Backend("mine", partition.by_op("mul"), lower_for_grad=lambda region, _: region)
+
+
+def test_bfloat16_notes_the_products_in_another_backends_region():
+    first = partition.Backend("first", partition.by_op("dot_general"))
+    graph = jg.optimize_for(lambda x: x @ x, [first, "bfloat16"]).graph(jnp.eye(3))
+    (note,) = graph.notes
+    assert note.node.region.backend == "first" and "List 'bfloat16' before" in note.message

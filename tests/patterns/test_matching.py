@@ -297,3 +297,18 @@ def test_a_parameter_that_is_zero_has_a_sign():
         return lambda x: x.at[np.array([9])].get(mode="fill", fill_value=fill)
 
     assert "fill_value=-0.0" in miss(take(-0.0), same(take(0.0)), X)
+
+
+def test_a_miss_names_what_it_cannot_look_inside():
+    mesh, spec = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
+    sharded = jax.shard_map(jnp.tanh, mesh=mesh, in_specs=spec, out_specs=spec)
+    assert "does not look inside shard_map" in miss(sharded, same(jnp.tanh), X)
+    graph = partition.split(partition.Backend("own", partition.by_op("tanh")))(
+        jg.trace(jnp.tanh, X)
+    )
+    assert "does not look inside own_0" in jg.rewrite(same(jnp.tanh))(graph).report()
+
+
+def test_a_miss_in_the_other_operand_of_the_next_operation():
+    rule = same(lambda x: jnp.tanh(jnp.sin(x) * jnp.cos(x)))
+    assert "gives mul other operands" in miss(lambda x: jnp.sin(x) * x, rule, X)

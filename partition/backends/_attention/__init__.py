@@ -9,7 +9,7 @@ from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import GraphError
 
 from ... import Backend, Decline, by_groups, split
-from .._nodes import equations
+from .._nodes import CUSTOM_DERIVATIVES, equations
 from .axes import Role, having, volume
 from .blocks import Loops, has_spans, in_blocks, plan_loops
 from .cudnn import through_cudnn
@@ -41,7 +41,11 @@ def _attention(
     )
     result = split(backend, dedup_subgraph)(graph)
     for node in filter(_hides_attention, graph.walk()):
-        advice = f"List {_NAME!r} before the backend or pass that made it"
+        advice = (
+            f"List {_NAME!r} before the backend or pass that made it"
+            if node.region
+            else "Apply the backend to the function inside it"
+        )
         planner.leave_out(node, f"it may hold attention, which is out of reach there. {advice}")
     if not planner.notes and result.notes == graph.notes:
         message = f"Backend {_NAME!r} found no softmax attention left to take."
@@ -55,9 +59,11 @@ def _attention(
 
 
 def _hides_attention(node: Node) -> bool:
-    if node.region is None or node.region.backend == _NAME:
-        return False
-    ops = {eqn.primitive.name for inner in node.region.nodes for eqn in equations(inner.eqn)}
+    if node.region:
+        sealed = () if node.region.backend == _NAME else node.region.nodes
+    else:
+        sealed = (node,) if node.op in ("shard_map", *CUSTOM_DERIVATIVES) else ()
+    ops = {eqn.primitive.name for inner in sealed for eqn in equations(inner.eqn)}
     return ops >= {"dot_general", "reduce_max", "exp"}
 
 

@@ -15,6 +15,7 @@ from .._nodes import (
     CONVOLUTION,
     PRODUCTS,
     closed_graph,
+    equations,
     frozen_values,
     frozen_views,
     rebind,
@@ -59,7 +60,15 @@ def _reach_into_regions(graph: Graph) -> Graph:
             if count := sum(node.op in PRODUCTS for r in inner.regions for node in r.nodes):
                 replacements[region] = stand_in(region, inner)
                 notes.append(Note(f"Backend {_NAME!r} takes {count} of the products in {call}."))
+        elif region and region.backend != _NAME and _holds_product(region):
+            cure = f"List {_NAME!r} before the backend or pass that made it"
+            message = f"left out by backend {_NAME!r}: its products are out of reach. {cure}."
+            notes.append(Note(message, call))
     return graph.replace(replacements).with_notes(*notes)
+
+
+def _holds_product(region: Region) -> bool:
+    return any(e.primitive.name in PRODUCTS for node in region.nodes for e in equations(node.eqn))
 
 
 def _run_call(call: Node, *inputs: Any) -> Any:
