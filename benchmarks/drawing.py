@@ -1,7 +1,7 @@
 """How long graphs of 10,000 nodes take to draw and save, for structures that strain a layout."""
 
+import argparse
 import random
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -80,10 +80,13 @@ def draw_and_save(graph: jg.Graph, file: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
+    names = parser.parse_args().graphs
     print(f"JAX {jax.__version__}\n{'graph':10}{'svg, s':>8}{'html, s':>9}{'html, MB':>10}")
     with tempfile.TemporaryDirectory() as folder:
         files = {kind: Path(folder, f"graph.{kind}") for kind in ("svg", "html")}
-        for name in sys.argv[1:] or GRAPHS:
+        for name in names:
             graph = GRAPHS[name]()
             runs = {kind: partial(draw_and_save, graph, file) for kind, file in files.items()}
             seconds = median_seconds(runs, rounds=1, warmup=0)
