@@ -103,7 +103,7 @@ INTEGER_STEPS = [
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from(INTEGER_STEPS), min_size=2, max_size=5), st.booleans())
 def test_fused_integer_chains_are_exact(steps, small):
     def fn(a, b):

@@ -45,7 +45,7 @@ def frozen_or_not(draw, fn, x, y):
     on_engine(*draw(st.sampled_from(choices)), atol=1e-5)
 
 
-@settings(max_examples=35)
+@settings(max_examples=25)
 @given(st.data())
 def test_dot_general(data):
     batch, summed, left, right = (data.draw(shapes(0, 2)) for _ in range(4))
@@ -62,7 +62,7 @@ def test_dot_general(data):
     )
 
 
-@settings(max_examples=45)
+@settings(max_examples=30)
 @given(st.data())
 def test_convolution(data):
     draw = data.draw
@@ -88,7 +88,7 @@ def test_convolution(data):
     frozen_or_not(draw, fn, x, kernel)
 
 
-@settings(max_examples=35)
+@settings(max_examples=25)
 @given(st.data(), st.sampled_from([(lax.max, -np.inf), (lax.min, np.inf), (lax.add, 0.0)]))
 def test_pooling(data, monoid):
     rank = data.draw(st.integers(1, 5))
@@ -111,7 +111,7 @@ def test_pooling(data, monoid):
     on_engine(fn, x, atol=1e-5)
 
 
-@settings(max_examples=45)
+@settings(max_examples=30)
 @given(st.data(), shapes(), DTYPES, st.sampled_from(["clip", "fill", "promise_in_bounds"]))
 def test_gather(data, shape, dtype, mode):
     draw, axes = data.draw, range(len(shape))

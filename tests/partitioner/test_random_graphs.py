@@ -139,7 +139,8 @@ def test_regions_recorded_from_mxnet(outside_case, dedup):
         selected = [op in case["select"] for op, _ in nodes]
         theirs = case["dedup_on" if dedup else "dedup_off"]
         connected = split(graph, selected, dedup, connected=True)
-        np.testing.assert_allclose(connected(*ARGS), case["values"], rtol=1e-5, atol=1e-6)
+        with jax.disable_jit():  # Hundreds of regions would each be compiled.
+            np.testing.assert_allclose(connected(*ARGS), case["values"], rtol=1e-5, atol=1e-6)
         if theirs is None:
             continue
         assert len(split(graph, selected).regions) <= len(connected.regions) <= len(theirs)
