@@ -1,10 +1,13 @@
 """Updating only the rows that a RowSparse gradient lists."""
 
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxgraph._errors import GraphError
@@ -12,7 +15,11 @@ from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse, put_rows, take_rows
 
+from ._buffers import find_buffers
+from ._held_back import HeldBack, find_held_back
 from ._row_check import check_row_wise
+
+_SUM_THEM = "add up the micro-batches' gradients with + and update once, with the sum"
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -24,6 +31,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     Dense gradients are treated as `tx` treats them. The state is that of `tx`, and
     `optax.apply_updates` accepts the updates. Jit the step and donate the parameters and state.
 
+    If `tx` holds gradients back, as `optax.MultiSteps` does, they are all applied or it is refused.
+
     >>> tx, table = lazy(optax.sgd(1.0, momentum=0.5)), jnp.zeros(4)
     >>> state = tx.init(table)
     >>> for row in [0, 1, 0]:
@@ -32,23 +41,38 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     >>> table.tolist()
     [-2.5, -1.0, 0.0, 0.0]
     """
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise GraphError(
+            f"optim.lazy at {short(current_line())} needs an optax transform, and got {tx!r}. "
+            "Call the optimizer with its settings, as in optax.adam(1e-3)."
+        )
     inner = optax.with_extra_args_support(tx)
+
+    @functools.cache
+    def warn_once() -> None:
+        logging.getLogger("jaxgraph").warning(
+            "The optimizer in optim.lazy at %s accumulates gradients, so each step visits every "
+            "row of the table. To avoid that, %s.",
+            short(current_line()),
+            _SUM_THEM,
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         structure: Any
         state_structure: Any
-        grads, structure = jax.tree.flatten(updates, is_leaf=lambda x: isinstance(x, RowSparse))
+        grads, structure = jax.tree.flatten(updates, is_leaf=_is_row_sparse)
         sparse = {i: x.sum_duplicates() for i, x in enumerate(grads) if isinstance(x, RowSparse)}
         if not sparse:
-            return inner.update(updates, state, params, **extra)
+            return _sparing_buffers(inner, updates, state, params, extra)
         leaves, state_structure = jax.tree.flatten(state)
-        tables = None if params is None else structure.flatten_up_to(params)
+        tables = None if params is None else _parameters(params, structure, sparse)
         owners = _owners(inner, structure, grads, leaves)
+        flags = {name: x for name, x in extra.items() if _is_flag(x)}
 
-        def on_rows(grads: list[Any], leaves: list[Any], tables: Any) -> tuple[list[Any], Any]:
+        def on_rows(grads: list[Any], leaves: list[Any], tables: Any, flags: Any) -> Any:
             arguments = structure.unflatten(grads), state_structure.unflatten(leaves)
             params = None if tables is None else structure.unflatten(tables)
-            updates, state = inner.update(*arguments, params, **extra)
+            updates, state = _sparing_buffers(inner, *arguments, params, extra | flags)
             return structure.flatten_up_to(updates), state
 
         def arguments(pick: Callable[[Any, RowSparse], Any]) -> tuple[Any, ...]:
@@ -61,9 +85,14 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
             own = {i: i for i in sparse}
             summed = [sparse.get(i, grad) for i, grad in enumerate(grads)]
-            return each(summed, own), each(leaves, owners), tables and each(tables, own)
+            return each(summed, own), each(leaves, owners), tables and each(tables, own), flags
 
-        check_row_wise(on_rows, arguments(_other_row_count), arguments(_every_row))
+        jaxpr = check_row_wise(on_rows, arguments(_other_row_count), arguments(_every_row))
+        held = find_held_back(jaxpr, len(grads), len(leaves), sparse, owners)
+        if whole := _accumulating(held, owners):
+            warn_once()
+            grads = [x.todense() if i in whole else x for i, x in enumerate(grads)]
+            return update(structure.unflatten(grads), state, params, **extra)
         steps, new_state = on_rows(*arguments(_touched_rows))
         new_leaves, state_structure = jax.tree.flatten(new_state)
         for i, owner in owners.items():
@@ -73,6 +102,63 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         return structure.unflatten(steps), state_structure.unflatten(new_leaves)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _is_row_sparse(node: Any) -> bool:
+    return isinstance(node, RowSparse)
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype == bool
+
+
+def _parameters(params: Any, structure: Any, sparse: Mapping[int, RowSparse]) -> list[Any]:
+    try:
+        found = structure.flatten_up_to(params)
+    except ValueError:
+        found = None
+    if found is None or any(getattr(found[i], "shape", None) != x.shape for i, x in sparse.items()):
+        raise GraphError(
+            f"The parameters passed to optim.lazy at {short(current_line())} do not have the "
+            "structure and shapes of the gradients. Pass those that were differentiated. For an "
+            "optimizer that takes others, as optax.lookahead does, use gradient.todense()."
+        )
+    return found
+
+
+def _accumulating(held: HeldBack, owners: Mapping[int, int]) -> set[int]:
+    """The tables whose only state is a sum of gradients, so that a dense update is a lazy one."""
+    tables = {owners[leaf] for leaf in held.leaves}
+    leaves = {leaf for leaf, table in owners.items() if table in tables}
+    if len(leaves) > len(tables) or not leaves <= held.accumulators:
+        raise GraphError(
+            f"The optimizer in optim.lazy at {short(current_line())} holds gradients or updates "
+            "back for a later step, as optax.MultiSteps does, and rows that are idle on that step "
+            f"would lose them. Use sparse.Trainer, or {_SUM_THEM}."
+        )
+    return tables
+
+
+def _sparing_buffers(
+    tx: Any, grads: Any, state: Any, params: Any, extra: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    """`tx.update`, but a buffer without a gradient is as idle as a row without one."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(grads)
+    buffers = find_buffers(grads, _is_row_sparse)
+    if not any(buffers) or (params is not None and jax.tree.structure(params) != structure):
+        return tx.update(grads, state, params, **extra)
+
+    def spared(tree: Any) -> Any:
+        return structure.unflatten(
+            jnp.where(jnp.any(grad != 0), x, jnp.zeros_like(x)) if is_buffer else x
+            for x, grad, is_buffer in zip(
+                structure.flatten_up_to(tree), leaves, buffers, strict=True
+            )
+        )
+
+    updates, state = tx.update(grads, state, None if params is None else spared(params), **extra)
+    return spared(updates), state
 
 
 def _touched_rows(array: Any, grad: RowSparse) -> Any:

@@ -16,15 +16,16 @@ from jaxgraph._row_sparse import REDUCING, mixes_rows
 _GRADIENT, _HELD = frozenset({"gradient"}), frozenset({"held"})
 
 
-def check_row_wise(update: Callable[..., Any], some: Sequence[Any], every: Sequence[Any]) -> None:
+def check_row_wise(update: Callable[..., Any], some: Sequence[Any], every: Sequence[Any]) -> Jaxpr:
     """Trace `update(grads, state, params)` for some rows and for every row, and compare.
 
     The two must be the same program, must treat all rows alike, and may reduce over rows only
-    what the gradient feeds.
+    what the gradient feeds. Returns the one for every row.
     """
     small, large = (jax.make_jaxpr(update)(*arguments).jaxpr for arguments in (some, every))
     grads = len(jax.tree.leaves(some[0]))
     _compare(small, large, [_GRADIENT] * grads + [_HELD] * (len(small.invars) - grads))
+    return large
 
 
 def _compare(small: Jaxpr, large: Jaxpr, inputs: Sequence[frozenset[str]]) -> list[frozenset[str]]:
