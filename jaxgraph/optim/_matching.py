@@ -16,24 +16,29 @@ from jaxgraph._row_sparse import RowSparse
 def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
     """A pytree like `params`, of floats."""
     structure: Any
-    # What optax masks out still counts as a match for a pattern.
+    # What optax masks out, or the trainer leaves out, still counts as a match for a pattern.
     found, structure = jax.tree.flatten_with_path(
-        params, is_leaf=lambda x: isinstance(x, optax.MaskedNode | RowSparse)
+        params, is_leaf=lambda x: _is_left_out(x) or isinstance(x, RowSparse)
     )
     if any(isinstance(leaf, RowSparse) for _, leaf in found):
         raise GraphError(f"{where} got a RowSparse. Wrap the whole chain in optim.lazy.")
     paths = [_names(path) for path, _ in found]
+    positions = [None if leaf is None else n for n, (_, leaf) in enumerate(found)]
     values = [1.0] * len(paths)
     for setting in (defaults, explicit):
         if _is_patterns(setting):
             chosen = _by_pattern(setting, paths, where)
         else:
-            chosen = _by_prefix(setting, structure.unflatten(range(len(paths))), where)
+            chosen = _by_prefix(setting, structure.unflatten(positions), where)
         for position, value in chosen.items():
             if value is not None:
                 values[position] = _checked(value, "/".join(paths[position]), where)
     pairs = zip(found, values, strict=True)
-    return structure.unflatten(x if isinstance(x, optax.MaskedNode) else v for (_, x), v in pairs)
+    return structure.unflatten(x if _is_left_out(x) else v for (_, x), v in pairs)
+
+
+def _is_left_out(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, optax.MaskedNode)
 
 
 def _names(path: Any) -> tuple[str, ...]:

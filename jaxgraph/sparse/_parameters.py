@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import RowSparse
+from jaxgraph.optim._buffers import find_buffers
 
 
 def is_row_sparse(node: Any) -> bool:
@@ -22,14 +24,17 @@ def is_row_sparse(node: Any) -> bool:
 
 @dataclass(frozen=True)
 class Skeleton:
-    """All of a pytree but its arrays. Floating arrays are trained, and others are carried along."""
+    """All of a pytree but its arrays. Floating parameters are trained, and others are carried."""
 
     names: tuple[str, ...]
     """The path of each trained array."""
     is_trained: tuple[bool, ...]
     """One entry for each array."""
+    is_buffer: tuple[bool, ...]
+    """One entry for each carried array: whether it is floating, and yet no parameter."""
     key: Any
     layout: Layout = field(compare=False)
+    buffers: Mapping[str, jax.ShapeDtypeStruct] = field(default_factory=dict, compare=False)
 
     @classmethod
     def split(cls, tree: Any, prefix: Sequence[str] = ()) -> tuple[Skeleton, list[Any], list[Any]]:
@@ -51,10 +56,24 @@ class Skeleton:
             return RowSparse.tree_unflatten(x.shape, (jax.ShapeDtypeStruct(x.shape, x.dtype), None))
 
         layout, _ = Layout.split(jax.tree.map(stored_whole, tree, is_leaf=is_row_sparse), is_taken)
-        taken = [(path, x) for path, x in found if is_row_sparse(x) or is_taken(x)]
-        is_trained = tuple(_is_floating(x) or isinstance(x, float) for _, x in taken)
-        trained = [item for item, flag in zip(taken, is_trained, strict=True) if flag]
-        carried = [x for (_, x), flag in zip(taken, is_trained, strict=True) if not flag]
+        trained, carried, buffers, is_trained, is_buffer = [], [], {}, [], []
+        for (path, x), is_fixed in zip(found, find_buffers(tree, is_row_sparse), strict=True):
+            if not (is_row_sparse(x) or is_taken(x)):
+                continue
+            is_floating = _is_floating(x) or isinstance(x, float)
+            is_trained.append(is_floating and not is_fixed)
+            if is_trained[-1]:
+                trained.append((path, x))
+                continue
+            is_buffer.append(is_floating)
+            carried.append(as_dense(x) if is_floating and not is_array(x) else x)
+            if is_floating:
+                buffers[_name(path, prefix)] = abstract(x)
+        if buffers and not trained:
+            raise GraphError(
+                f"The model passed at {short(current_line())} has nothing to train: none of "
+                f"{list(buffers)} is an nnx.Param. Wrap each array to be trained in one."
+            )
         if not trained or any(map(is_row_sparse, carried)):
             raise GraphError(
                 f"The parameters passed at {short(current_line())} need floating-point arrays to "
@@ -63,21 +82,34 @@ class Skeleton:
                 "Pass a pytree of floats, with the parameters first and the batch after them."
             )
         names = tuple(_name(path, prefix) for path, _ in trained)
-        return cls(names, is_trained, layout.key(), layout), [x for _, x in trained], carried
+        skeleton = cls(
+            names,
+            tuple(is_trained),
+            tuple(is_buffer),
+            (layout.key(), tuple(buffers.values())),
+            layout,
+            buffers,
+        )
+        return skeleton, [x for _, x in trained], carried
+
+    def buffers_among(self, carried: Sequence[Any]) -> list[Any]:
+        return list(itertools.compress(carried, self.is_buffer))
 
     def model(self, trained: Sequence[Any], carried: Sequence[Any]) -> Any:
         """The tree as the loss takes it."""
         supplies = {True: iter(trained), False: iter(carried)}
         return self.layout.fill([next(supplies[flag]) for flag in self.is_trained])
 
-    def trainable(self, trained: Sequence[Any]) -> Any:
-        """The tree as optax takes it: plain arrays, and None for all that is not trained."""
-        marks = [_Position(index) for index in range(len(trained))]
-        marked = self.model(marks, [None] * self.is_trained.count(False))
+    def trainable(self, trained: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
+        """The tree as optax takes it: these arrays, and None for all else."""
+        arrays = [*trained, *buffers]
+        marks = [_Position(index) for index in range(len(arrays))]
+        rest = iter(marks[len(trained) :])
+        marked = self.model(marks, [next(rest, None) if x else None for x in self.is_buffer])
 
         def fill(leaf: Any) -> Any:
             leaf = leaf.values if is_row_sparse(leaf) else leaf
-            return trained[leaf.index] if isinstance(leaf, _Position) else None
+            return arrays[leaf.index] if isinstance(leaf, _Position) else None
 
         return jax.tree.map(fill, marked, is_leaf=is_row_sparse)
 

@@ -33,6 +33,17 @@ def current(state: TrainerState, positions: range) -> list[Array]:
         return [placement.hand_over(x, placement.specs[at]) for at, x in found.items()]
 
 
+def current_params(state: TrainerState) -> Any:
+    skeleton = state._plan.skeleton
+    carried = list(map(jnp.copy, state._carried[: len(skeleton.is_buffer)]))
+    return skeleton.model(current(state, range(len(skeleton.names))), carried)
+
+
+def current_opt_state(state: TrainerState) -> Any:
+    leaves = current(state, range(len(state._plan.skeleton.names), len(state._stale)))
+    return state._plan.opt_structure.unflatten(leaves)
+
+
 # Without its unused arguments, a program that reads no rows would not know its devices.
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def rows_at(state: TrainerState, position: int, ids: Array) -> Array:

@@ -7,10 +7,13 @@ from jaxgraph._core import Note
 from jaxgraph._display import abridge, html_table, printable
 from jaxgraph._jax.source import short
 
+from ._parameters import Skeleton
 from ._walk import Unproved
 
 _NO_TABLES = "No parameter is looked up by id, so all are dense."
 _IS_DENSE = " is dense: "
+_NO_PARAM = "it is not an nnx.Param."
+_LINEN_STATISTICS = "params['batch_stats']"
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,10 +24,13 @@ class Report:
     """One for each parameter that is looked up and yet is dense."""
     whole_passes: int = 0
     """How often a `Trainer` has had to visit every row of a sparse table."""
+    _remarks: tuple[tuple[str, str, str], ...] = ()
+    """For arrays that may not be meant as parameters: the path, what is done with it, and why."""
 
     def __str__(self) -> str:
         lines = [f"{name} is sparse." for name in self.sparse] + list(map(str, self.notes))
-        return "\n".join(map(printable, lines + self._passes())) or _NO_TABLES
+        remarks = [f"{name} is {done}: {why}" for name, done, why in self._remarks]
+        return "\n".join(map(printable, (lines or [_NO_TABLES]) + remarks + self._passes()))
 
     def __repr__(self) -> str:
         gap = "... {:,} more lines; print the report to see them all".format
@@ -39,8 +45,9 @@ class Report:
         rows += [(name, "sparse", "", "") for name in self.sparse]
         counts = f"Tables: {len(self.sparse):,} sparse, {len(self.notes):,} dense."
         caption = " ".join([counts if rows else _NO_TABLES, *self._passes()])
+        rows += [(*remark, "") for remark in self._remarks]
         shown = abridge(rows, 500, lambda n: (f"... {n:,} more",))
-        width = 4 if self.notes else 2
+        width = 4 if self.notes or self._remarks else 2
         header = ("parameter", "update", "reason", "source")
         return html_table(caption, header[:width], (row[:width] for row in shown))
 
@@ -49,10 +56,15 @@ class Report:
 
 
 def write_report(
-    names: Sequence[str], tables: Sequence[int], obstacles: Mapping[int, Unproved]
+    skeleton: Skeleton, tables: Sequence[int], obstacles: Mapping[int, Unproved]
 ) -> Report:
+    names = skeleton.names
     notes = tuple(
         Note(f"{names[table]}{_IS_DENSE}{obstacle.reason}", obstacle.node)
         for table, obstacle in sorted(obstacles.items())
     )
-    return Report(tuple(names[table] for table in tables), notes)
+    remarks = [(name, "held fixed", _NO_PARAM) for name in skeleton.buffers]
+    if any(name.startswith(_LINEN_STATISTICS) for name in names):
+        why = "to jax.grad it is a parameter. To hold it fixed, pass it in the batch instead."
+        remarks.append((_LINEN_STATISTICS, "trained", why))
+    return Report(tuple(names[table] for table in tables), notes, _remarks=tuple(remarks))

@@ -10,6 +10,7 @@ from jaxgraph._jax.meshes import as_automatic
 
 from ._mesh import Placement
 from ._optimizer import Layout, Ledger
+from ._origin import Origin
 from ._parameters import Skeleton
 from ._report import Report
 from ._store import Store
@@ -24,6 +25,7 @@ class Plan:
     layouts: tuple[Layout, ...]
     """One for each sparse table."""
     placement: Placement
+    origin: Origin
     report: Report = field(compare=False)
 
     @property
@@ -39,6 +41,7 @@ class TrainerState:
     _stale: list[Array]
     """The trained parameters, and then the leaves of the optimizer's state."""
     _carried: list[Array]
+    """The model's other arrays, and then any state that a checkpoint had for its buffers."""
     _ledgers: list[Ledger]
     _plan: Plan = field(metadata={"static": True})
 

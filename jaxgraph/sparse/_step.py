@@ -17,6 +17,7 @@ from jaxgraph._jax.source import current_line, short
 from ._loss import RowLoss, TracedLoss
 from ._mesh import Placement
 from ._optimizer import TablePlan, TracedUpdate
+from ._origin import Origin
 from ._parameters import Skeleton
 from ._report import write_report
 from ._state import Plan, TrainerState
@@ -26,7 +27,8 @@ from ._walk import Unproved, Values
 
 def make_plan(
     loss: TracedLoss,
-    tx: optax.GradientTransformation,
+    update: TracedUpdate,
+    origin: Origin,
     line: str,
     skeleton: Skeleton,
     trained: Sequence[Any],
@@ -34,7 +36,6 @@ def make_plan(
     placement: Placement,
 ) -> Plan:
     """Choose the sparse tables. `line` is where the user handed over the optimizer."""
-    update = TracedUpdate(tx, skeleton, trained, opt_state, loss.loss_type, loss.tables)
     obstacles, plans = dict(loss.obstacles), {}
     placement = placement.with_hidden_tables(loss.tables, trained, skeleton.names)
     for table in loss.tables:
@@ -48,13 +49,13 @@ def make_plan(
             reason = "it shares optimizer state with another table. Give each table its own."
             obstacles |= dict.fromkeys((one, other), Unproved(reason))
     plans = {table: plan for table, plan in plans.items() if table not in obstacles}
-    report = write_report(skeleton.names, list(plans), obstacles)
+    report = write_report(skeleton, list(plans), obstacles)
     layouts = tuple(plan.layout for plan in plans.values())
     for table in plans:
         placement.check_table(table, skeleton.names[table])
     owners = {position: layout.positions[0] for layout in layouts for position in layout.positions}
     placement = placement.with_state(skeleton.trainable(trained), opt_state, owners)
-    return Plan(skeleton, jax.tree.structure(opt_state), layouts, placement, report)
+    return Plan(skeleton, jax.tree.structure(opt_state), layouts, placement, origin, report)
 
 
 def take_step(
@@ -65,7 +66,7 @@ def take_step(
     update, plans = _plan_again(loss, tx, plan, held)
     # A batch of another form may use a table in ways that the first batch did not.
     for table in stores.keys() & loss.other_uses.keys():
-        note = write_report(plan.skeleton.names, [], {table: loss.other_uses[table]})
+        (note,) = write_report(plan.skeleton, [], {table: loss.other_uses[table]}).notes
         warnings.warn(f"For batches like this one, {note}", stacklevel=2)
 
     on_rows, opened, rows = open_rows(loss, held[:count], stores)
@@ -136,7 +137,13 @@ def _plan_again(
             return update, plans
     except (GraphError, Unproved) as error:
         cause = error
-    raise GraphError(
-        f"The state passed at {short(current_line())} was made for another optimizer. Start "
-        "this one with trainer.init(old.params(state), *batch, opt_state=old.opt_state(state))."
-    ) from cause
+    raise foreign_state("optimizer or other settings") from cause
+
+
+def foreign_state(difference: str) -> GraphError:
+    return GraphError(
+        f"The state passed at {short(current_line())} was made by a trainer with another "
+        f"{difference}, and is untouched. To go on from it with this trainer, call "
+        "state = trainer.init(state, *batch, opt_state=state). Leave out opt_state to start the "
+        "optimizer afresh."
+    )

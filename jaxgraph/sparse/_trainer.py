@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,20 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import as_ids
 
 from ._batch import Batch, Fixed
-from ._mesh import Placement, find_placement, move
-from ._optimizer import initial_state
+from ._checkpoint import checkpoint_of, resume
+from ._loss import TracedLoss
+from ._mesh import find_placement, move
+from ._optimizer import Optimizer, TracedUpdate, initial_state
+from ._origin import Example, Origin, digest, type_of
 from ._parameters import Skeleton, abstract, as_dense, stored_array, typed_like
-from ._read import current, evaluate, find_table, rows_at
+from ._read import current_opt_state, current_params, evaluate, find_table, rows_at
 from ._report import Report
 from ._state import Plan, TrainerState
-from ._step import make_plan, take_step
+from ._step import foreign_state, make_plan, take_step
 from ._store import Store
 from ._trace import trace_loss, trace_on_state
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -57,11 +62,16 @@ class Trainer:
             )
         self._loss_fn, self._tx, self._has_aux = loss_fn, tx, has_aux
         self._line = short(current_line())
+        self._origin: Origin | None = None  # Set by the first `init`.
+        self._equals: set[Origin] = set()  # Other trainers that were found to compute the same.
 
         def step(state: TrainerState, batch: Batch) -> tuple[TrainerState, Any]:
             loss, placement = trace_on_state(loss_fn, has_aux, state, batch)
             with placement.automatic():
-                return take_step(loss, tx, state, placement)
+                skeleton = state._plan.skeleton
+                trained = state._stale[: len(skeleton.names)]
+                fitted = Optimizer(tx, skeleton, trained).tx if skeleton.buffers else tx
+                return take_step(loss, fitted, state, placement)
 
         self._step = jax.jit(step, donate_argnums=0)
 
@@ -70,13 +80,21 @@ class Trainer:
     ) -> TrainerState:
         """The state for a run from `params`, which are copied. The batch shows only its types.
 
-        `opt_state` resumes a run, from `Trainer.opt_state` or from plain optax.
+        `opt_state` resumes a run, from `Trainer.opt_state` or from plain optax. Another trainer's
+        state may be passed as `params`, as `opt_state` or as both, and stays usable.
         """
+        if isinstance(params, TrainerState):
+            params = current_params(_usable(params))
+        if isinstance(opt_state, TrainerState):
+            opt_state = current_opt_state(_usable(opt_state))
         skeleton, trained, carried = Skeleton.split(params)
         placement, mesh = find_placement(skeleton.names, list(map(stored_array, trained)))
-        fresh = jax.eval_shape(self._tx.init, skeleton.trainable(list(map(abstract, trained))))
-        given = None if opt_state is None else _matching(opt_state, fresh)
-        plan = self._plan(skeleton, placement, trained, carried, fresh, Batch.of(batch, named))
+        optimizer = Optimizer(self._tx, skeleton, trained)
+        given, spare = (None, []) if opt_state is None else resume(opt_state, optimizer)
+        types = list(map(typed_like, trained)), list(map(typed_like, carried))
+        batch_types = jax.tree.map(type_of, Batch.of(batch, named))
+        plan = self._plan(Example(skeleton, placement, *types, batch_types), optimizer)
+        carried += spare
 
         def build(trained: list[Any], carried: list[Any], given: Any) -> TrainerState:
             placement = plan.placement.beside(trained, given)
@@ -84,7 +102,8 @@ class Trainer:
                 trained, given = jax.tree.map(as_automatic, (trained, given))
                 trained = [as_dense(x).astype(x.dtype) for x in trained]
                 if given is None:
-                    given = jax.tree.leaves(initial_state(self._tx, skeleton.trainable(trained)))
+                    fresh = initial_state(optimizer.tx, skeleton.trainable(trained))
+                    given = jax.tree.leaves(fresh)
                 held = list(map(placement.pin, map(jnp.copy, [*trained, *given]), placement.specs))
                 ledgers = [
                     Store.new(x, placement.shards(table), [held[i] for i in x.positions]).ledger
@@ -99,43 +118,67 @@ class Trainer:
             carried = [move(x, mesh, None) for x in carried]
         return jax.jit(lambda t, c, g: build(t, list(map(jnp.copy, c)), g))(trained, carried, given)
 
-    def _plan(
-        self,
-        skeleton: Skeleton,
-        placement: Placement,
-        trained: list[Any],
-        carried: list[Any],
-        opt_state: Any,
-        batch: Batch,
-    ) -> Plan:
-        plans = []
+    def _plan(self, example: Example, optimizer: Optimizer) -> Plan:
+        def plan(loss: TracedLoss, trained: list[Array]) -> Plan:
+            skeleton, fresh = example.skeleton, optimizer.fresh
+            update = _trace_update(optimizer, skeleton, trained, loss)
+            if self._origin is None:
+                digests = digest(loss.jaxpr), _digest_of(optimizer, skeleton, trained, update)
+                self._origin = Origin(*digests, example, self._tx)
+            arguments = self._line, skeleton, trained, fresh, example.placement
+            return make_plan(loss, update, self._origin, *arguments)
 
-        def find(trained: list[Array], carried: list[Array], batch: Batch) -> None:
-            here = placement.beside(batch)
+        return self._with_loss(example, plan)
+
+    def _with_loss(self, example: Example, use: Callable[[TracedLoss, list[Array]], T]) -> T:
+        """Call `use` with the loss and the trained arrays, as traced for `example`."""
+        results = []
+
+        def run(trained: list[Array], carried: list[Array], batch: Batch) -> None:
+            here, skeleton = example.placement.beside(batch), example.skeleton
             loss = trace_loss(self._loss_fn, self._has_aux, skeleton, here, trained, carried, batch)
             with here.automatic():
-                plans.append(
-                    make_plan(loss, self._tx, self._line, skeleton, trained, opt_state, placement)
-                )
+                results.append(use(loss, trained))
 
-        jax.eval_shape(find, list(map(typed_like, trained)), list(map(typed_like, carried)), batch)
-        return plans[0]
+        jax.eval_shape(run, example.trained, example.carried, example.batch)
+        return results[0]
+
+    def _own(self, state: Any) -> TrainerState:
+        """`state`, if this trainer made it or computes the same as the one that did."""
+        origin = _usable(state)._plan.origin
+        # One optimizer object that is given to several trainers may take turns on their losses.
+        if origin.tx is self._tx or origin == self._origin or origin in self._equals:
+            return state
+        skeleton = origin.example.skeleton
+
+        def compare(loss: TracedLoss, trained: list[Array]) -> str | None:
+            if digest(loss.jaxpr) != origin.loss:
+                return "loss"
+            optimizer = Optimizer(self._tx, skeleton, trained)
+            update = _trace_update(optimizer, skeleton, trained, loss)
+            is_same = _digest_of(optimizer, skeleton, trained, update) == origin.optimizer
+            return None if is_same else "optimizer or other settings"
+
+        try:
+            difference = self._with_loss(origin.example, compare)
+        except Exception as error:  # Code that is meant for another model can fail in any way.
+            raise foreign_state("loss or optimizer") from error
+        if difference:
+            raise foreign_state(difference)
+        self._equals.add(origin)
+        return state
 
     def step(self, state: TrainerState, /, *batch: Any, **named: Any) -> tuple[TrainerState, Any]:
         """The next state, and what `loss_fn` returned. It is compiled, and uses `state` up."""
-        return self._step(_usable(state), Batch.of(batch, named))
+        return self._step(self._own(state), Batch.of(batch, named))
 
     def params(self, state: TrainerState) -> Any:
         """A copy of the parameters, as plain optax would hold them now. This reads every row."""
-        skeleton = _usable(state)._plan.skeleton
-        trained = current(state, range(len(skeleton.names)))
-        return skeleton.model(trained, jax.tree.map(jnp.copy, state._carried))
+        return current_params(self._own(state))
 
     def opt_state(self, state: TrainerState) -> Any:
         """A copy of the optimizer's state, as plain optax would hold it now."""
-        plan = _usable(state)._plan
-        leaves = current(state, range(len(plan.skeleton.names), len(state._stale)))
-        return plan.opt_structure.unflatten(leaves)
+        return checkpoint_of(self._own(state), self._tx)
 
     def rows(self, state: TrainerState, ids: Any, table: Any = None) -> Array:
         """The up-to-date rows `ids` of a table, at the cost of those rows and on every device.
@@ -145,7 +188,7 @@ class Trainer:
         that path, or a function that picks the table from the parameters. It can be left out if
         only one is sparse.
         """
-        position = find_table(_usable(state)._plan, table)
+        position = find_table(self._own(state)._plan, table)
         return rows_at(state, position, as_ids(ids, len(state._stale[position])))
 
     def evaluate(
@@ -156,11 +199,11 @@ class Trainer:
         It is compiled once for each `fn`, so pass the same function each time.
         """
         check_callable(fn)
-        return evaluate(Fixed.of(fn), _usable(state), Batch.of(batch, named))
+        return evaluate(Fixed.of(fn), self._own(state), Batch.of(batch, named))
 
     def report(self, state: TrainerState) -> Report:
         """Which tables are sparse (`.sparse`), and why others are not (`.notes`). Print it."""
-        report = _usable(state)._plan.report
+        report = self._own(state)._plan.report
         # Shards count for themselves. Reading only local ones lets one process call this alone.
         passes = sum(
             max(
@@ -188,20 +231,16 @@ def _usable(state: Any) -> TrainerState:
     return state
 
 
-def _matching(opt_state: Any, fresh: Any) -> list[Any]:
-    """The leaves of `opt_state`, if it is a state of this optimizer for these parameters."""
-    found, structure = jax.tree.flatten_with_path(opt_state)
-    faults = [f"is {structure}, where the optimizer has {jax.tree.structure(fresh)}"]
-    if structure == jax.tree.structure(fresh):  # type: ignore[operator]
-        faults = [
-            f"has {jax.typeof(leaf).str_short()} at {jax.tree_util.keystr(path)}, where the "
-            f"optimizer has {wanted.dtype}{list(wanted.shape)}"
-            for (path, leaf), wanted in zip(found, jax.tree.leaves(fresh), strict=True)
-            if (jnp.shape(leaf), jax.typeof(leaf).dtype) != (wanted.shape, wanted.dtype)
-        ]
-    if faults:
-        raise GraphError(
-            f"The opt_state passed at {short(current_line())} {faults[0]}. Pass one from the same "
-            "optimizer and parameters. With Orbax, restore it into tx.init(params) as the target."
-        )
-    return [leaf for _, leaf in found]
+def _trace_update(
+    optimizer: Optimizer, skeleton: Skeleton, trained: list[Array], loss: TracedLoss
+) -> TracedUpdate:
+    fresh = optimizer.fresh
+    return TracedUpdate(optimizer.tx, skeleton, trained, fresh, loss.loss_type, loss.tables)
+
+
+def _digest_of(
+    optimizer: Optimizer, skeleton: Skeleton, trained: list[Array], update: TracedUpdate
+) -> str:
+    # Settings that are injected into the state show only in `init`.
+    init = jax.make_jaxpr(lambda xs: initial_state(optimizer.tx, skeleton.trainable(xs)))
+    return digest(init(list(map(abstract, trained))), update.graph.jaxpr)

@@ -1,7 +1,8 @@
 """Gradients that are as small as the rows looked up."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ def value_and_grad(
 ) -> "ValueAndGrad":
     """Like `jax.value_and_grad`, but a parameter that is only looked up gets a `RowSparse`.
 
+    What Flax nnx does not count as a parameter, such as a batch statistic, gets zeros.
     The result has a method `report(*args)`, which says why any other table stays dense.
 
     >>> loss = lambda table, ids: table[ids].sum()
@@ -43,8 +45,15 @@ class ValueAndGrad:
     def __init__(self, fun: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool):
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._has_aux = fun, has_aux
-        self._is_single = isinstance(argnums, int)
-        self._argnums = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+        self._is_single = not isinstance(argnums, Iterable)
+        try:
+            given = argnums if isinstance(argnums, Iterable) else (argnums,)
+            self._argnums = tuple(map(operator.index, given))
+        except TypeError:
+            raise GraphError(
+                f"argnums={argnums!r} at {short(current_line())} is not a position. Pass an "
+                "integer or a tuple of integers, as to jax.value_and_grad."
+            ) from None
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         traced, skeleton, trained = self._trace(args, kwargs)
@@ -77,13 +86,18 @@ class ValueAndGrad:
             slots = jnp.where(has_gradient, slots, len(unique))
             summed = sum_rows(jnp.concatenate(grads[table]), slots, len(unique))
             leaves[table] = RowSparse(summed.astype(dtype), unique, shape)
-        by_argument = skeleton.trainable(leaves)
+        # Zeros keep the structure of the model, which optax needs. One empty slot costs no table.
+        zeros = [
+            RowSparse.empty(x.shape, x.dtype, 1) if is_table else jnp.zeros(x.shape, x.dtype)
+            for x, is_table in zip(skeleton.buffers.values(), traced.buffer_is_table(), strict=True)
+        ]
+        by_argument = skeleton.trainable(leaves, zeros)
         return result, by_argument[0] if self._is_single else by_argument
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """Which parameters get row-sparse gradients for these arguments, and why others do not."""
         traced, skeleton, _ = self._trace(args, kwargs)
-        return write_report(skeleton.names, traced.tables, traced.obstacles)
+        return write_report(skeleton, traced.tables, traced.obstacles)
 
     def _trace(
         self, args: Sequence[Any], kwargs: dict[str, Any]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from jaxgraph._core import trace
 from jaxgraph._core.signature import Layout, is_array, is_array_or_float
@@ -48,6 +49,8 @@ class TracedLoss:
         self._fixed_inputs = [leaf for leaf in every if is_input(leaf)]
         arrays = [place for place, leaf in enumerate(self._fixed_inputs) if is_array(leaf)]
         self._places = list(itertools.compress(arrays, skeleton.is_trained))
+        others = [x for x, flag in zip(arrays, skeleton.is_trained, strict=True) if not flag]
+        self._buffers = skeleton.buffers_among(others)
         self._numbers = {place: number for number, place in enumerate(self._places)}
 
         uses = Uses(graph, [place for place in self._places if shape_of(graph.inputs[place])])
@@ -69,6 +72,17 @@ class TracedLoss:
     @property
     def loss_type(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((), dtype_of(self._graph.outputs[0]))
+
+    @property
+    def jaxpr(self) -> ClosedJaxpr:
+        return self._graph.jaxpr
+
+    def buffer_is_table(self) -> list[bool]:
+        """For each buffer, whether it is looked up by id and used in no other way."""
+        places = [place for place in self._buffers if shape_of(self._graph.inputs[place])]
+        uses = Uses(self._graph, places) if places else None
+        tables = set(uses.indexed).difference(uses.obstacles) if uses else ()
+        return [place in tables for place in self._buffers]
 
     def dtype_of(self, table: int) -> Any:
         return dtype_of(self._graph.inputs[self._places[table]])

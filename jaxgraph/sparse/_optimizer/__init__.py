@@ -3,8 +3,10 @@
 `traced` traces the update. `rowwise` proves that it treats rows independently. `idle` derives
 what it does to a row with a zero gradient, in the algebra of `forms`. `layout` sizes a record of
 those idle steps, `history` keeps it, and `catch_up` applies it. `table` takes a step.
+`buffers` keeps the optimizer away from what is not trained.
 """
 
+from .buffers import Optimizer
 from .catch_up import Ledger, all_rows, new_ledger, read_touched
 from .layout import Layout
 from .table import TablePlan, TableStep, Touched, combine_shards
@@ -13,6 +15,7 @@ from .traced import TracedUpdate, initial_state
 __all__ = [
     "Layout",
     "Ledger",
+    "Optimizer",
     "TablePlan",
     "TableStep",
     "Touched",

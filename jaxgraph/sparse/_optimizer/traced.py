@@ -1,7 +1,8 @@
 """The graph of one optimizer step at full size, traced without computing anything."""
 
+import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from .._walk import Values, live_nodes, shape_of
 
 # These only place a value, and the trainer places a table's arrays itself.
 _MOVES = ("reshard", "sharding_constraint")
+_REJECTED = re.compile(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'")
 
 
 class TracedUpdate:
@@ -43,7 +45,7 @@ class TracedUpdate:
         def step(grads: list[Any], params: list[Any], leaves: list[Any], value: Any) -> list[Any]:
             arguments = skeleton.trainable(grads), structure.unflatten(leaves)
             params = skeleton.trainable(params)
-            updates, new_state = _update(tx, *arguments, params, value)
+            updates, new_state = call_update(tx, *arguments, params, value)
             new_leaves, self.new_structure = jax.tree.flatten(new_state)
             return jax.tree.leaves(optax.apply_updates(params, updates)) + new_leaves
 
@@ -83,21 +85,35 @@ def _refuse_explicit_axes(error: Exception) -> None:
         ) from error
 
 
-def _update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any:
+def call_update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any:
+    """`tx.update` with each of optax's usual extra arguments that it accepts.
+
+    A chain hides the signatures of its parts, so all are offered, and the rejected are withdrawn.
+    """
+    extra = {"value": value, "grad": grads, "value_fn": jax.tree_util.Partial(_no_value_fn)}
     try:
-        try:
-            return tx.update(grads, opt_state, params)
-        except TypeError as error:
-            if "'value'" not in str(error):
-                raise
-        return tx.update(grads, opt_state, params, value=value)
+        while True:
+            try:
+                return tx.update(grads, opt_state, params, **extra)
+            except TypeError as error:
+                rejected = _REJECTED.search(str(error))
+                if rejected is None or rejected[1] not in extra:
+                    raise
+                del extra[rejected[1]]
+    except GraphError:
+        raise
     except (TypeError, ValueError, AttributeError) as error:
         _refuse_explicit_axes(error)
         raise GraphError(
             f"The optimizer used at {short(current_line())} cannot take a step: {error}\n"
-            "Trainer calls tx.update(grads, opt_state, params), and adds value=loss if that is "
-            "required. An optimizer that needs more, such as a line search, needs its own loop."
+            "Trainer calls tx.update(grads, opt_state, params, value=loss, grad=grads). An "
+            "optimizer that needs more, such as a line search, needs its own loop."
         ) from error
+
+
+def _no_value_fn(*_: Any, **__: Any) -> NoReturn:
+    # Leaving it out would let an optimizer that has a default for it take other steps, silently.
+    raise ValueError("it calls value_fn, and Trainer computes the loss once a step.")
 
 
 def _straighten(

@@ -1,0 +1,103 @@
+"""An optimizer that is kept away from a model's buffers, though its checkpoints cover them.
+
+`tx.init(params)` makes state for every floating array, and a checkpoint has that form. The run
+itself holds state for the trained arrays alone, so a large buffer costs nothing in a step.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .._parameters import Skeleton, abstract
+from .traced import call_update
+
+
+class Optimizer:
+    """`tx` for these parameters. The spare leaves of a checkpoint are those of the buffers.
+
+    `.tx` takes `skeleton.trainable(...)`. `.fresh` has the types of its state, and `.checkpoint`
+    those of the state that the user sees.
+    """
+
+    def __init__(self, tx: Any, skeleton: Skeleton, trained: Sequence[Any]) -> None:
+        self._skeleton, self.tx = skeleton, tx
+        trained = list(map(abstract, trained))
+        params = skeleton.trainable(trained)
+        if not skeleton.buffers:
+            self.fresh = self.checkpoint = jax.eval_shape(tx.init, params)
+            return
+        # An optimizer may be built on a tree with the buffers or on one without, and fail in any
+        # way on the other.
+        try:
+            whole = skeleton.trainable(trained, list(skeleton.buffers.values()))
+            self.checkpoint = jax.eval_shape(tx.init, whole)
+        except Exception:
+            self.fresh = self.checkpoint = jax.eval_shape(tx.init, params)
+            return
+        try:
+            self.fresh = jax.eval_shape(tx.init, params)
+            jax.eval_shape(lambda *xs: call_update(tx, *xs), params, self.fresh, params, 0.0)
+        except Exception:
+            self.fresh = None
+        if self.fresh is None or not _is_part_of(self.fresh, self.checkpoint):
+            self.tx, self.fresh = _with_zeros_for_buffers(tx, skeleton), self.checkpoint
+
+    @property
+    def has_spare(self) -> bool:
+        return self.fresh is not self.checkpoint
+
+    def split(self, checkpoint: Any) -> tuple[list[Any], list[Any]]:
+        """The leaves that the run uses, and the spare ones."""
+        pairs = list(zip(_slots(self.fresh)[0], _slots(checkpoint)[0], strict=True))
+        used = [leaf for own, leaf in pairs if not _is_empty(own)]
+        return used, [leaf for own, leaf in pairs if _is_empty(own) and not _is_empty(leaf)]
+
+    def merge(self, used: Sequence[Any], spare: Sequence[Any]) -> Any:
+        slots, structure = _slots(self.checkpoint)
+        supplies = {False: iter(used), True: iter(spare)}
+        return structure.unflatten(
+            slot if _is_empty(slot) else next(supplies[_is_empty(own)])
+            for own, slot in zip(_slots(self.fresh)[0], slots, strict=True)
+        )
+
+    def initial_spare(self, trained: Sequence[Any], carried: Sequence[Any]) -> list[Any]:
+        def compute(trained: Sequence[Any], buffers: Sequence[Any]) -> list[Any]:
+            return self.split(self.tx.init(self._skeleton.trainable(trained, buffers)))[1]
+
+        # Zeros read no argument, and without arguments the program would not know its devices.
+        return jax.jit(compute, keep_unused=True)(trained, self._skeleton.buffers_among(carried))
+
+
+def _is_empty(slot: Any) -> bool:
+    return slot is None or isinstance(slot, optax.MaskedNode)
+
+
+def _slots(state: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(state, is_leaf=_is_empty)
+
+
+def _is_part_of(state: Any, whole: Any) -> bool:
+    (slots, structure), (all_slots, whole_structure) = _slots(state), _slots(whole)
+    return structure == whole_structure and all(
+        _is_empty(own) or own == other for own, other in zip(slots, all_slots, strict=True)
+    )
+
+
+def _with_zeros_for_buffers(tx: Any, skeleton: Skeleton) -> optax.GradientTransformationExtraArgs:
+    """For an optimizer that cannot do without the buffers. Zeros add nothing to any norm."""
+
+    def padded(tree: Any) -> Any:
+        zeros = [jnp.zeros(x.shape, x.dtype) for x in skeleton.buffers.values()]
+        return skeleton.trainable(jax.tree.leaves(tree), zeros)
+
+    def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        updates, state = call_update(tx, padded(grads), state, padded(params), extra["value"])
+        marks = skeleton.trainable([True] * len(skeleton.names), [False] * len(skeleton.buffers))
+        kept = itertools.compress(jax.tree.leaves(updates), jax.tree.leaves(marks))
+        return skeleton.trainable(list(kept)), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: tx.init(padded(params)), update)
