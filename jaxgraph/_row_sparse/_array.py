@@ -12,6 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
+
 from . import _arithmetic, _convert, _indexing, _layout, _show
 from ._ids import as_ids, from_start
 from ._seal import refuse_optax, reseal, seal, unseal
@@ -54,12 +57,17 @@ class RowSparse:
     def empty(cls, shape: Sequence[int], dtype: DTypeLike = float, capacity: int = 0) -> RowSparse:
         """All zeros, with no row stored."""
         rows, *row_shape = _layout.checked_shape(shape)
+        capacity = _layout.checked_capacity(capacity)
         return cls(jnp.zeros((capacity, *row_shape), dtype), jnp.full(capacity, rows), shape)
 
     @classmethod
     def full(cls, shape: Sequence[int], value: Any, dtype: DTypeLike | None = None) -> RowSparse:
         """Every row stored and set to `value`."""
-        return cls(jnp.full(shape, value, dtype), None, shape)
+        if isinstance(value, str | bytes):
+            raise GraphError(
+                f"value={value!r} at {short(current_line())} is not a number. Call float on it."
+            )
+        return cls(jnp.full(_layout.checked_shape(shape), value, dtype), None, shape)
 
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike = float) -> RowSparse:
@@ -80,7 +88,7 @@ class RowSparse:
         >>> RowSparse.from_initializer(jax.random.gamma, jax.random.key(0), (5, 2), a=2.0).capacity
         5
         """
-        return cls(init(key, shape=tuple(shape), **options), None, shape)
+        return cls(init(key, shape=_layout.checked_shape(shape), **options), None, shape)
 
     @property
     def values(self) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ._ids import as_ids, sum_rows, take_rows
-from ._layout import checked_shape, guard_capacity
+from ._layout import checked_capacity, checked_shape, guard_capacity
 
 if TYPE_CHECKING:
     from ._array import RowSparse
@@ -19,6 +19,7 @@ Parts = tuple[Array, Array, tuple[int, ...]]
 
 def from_dense(dense: Array, capacity: int | None) -> Parts:
     rows = checked_shape(dense.shape)[0]
+    capacity = None if capacity is None else checked_capacity(capacity)
     used = jnp.any(dense != 0, axis=tuple(range(1, dense.ndim)))
     if capacity is None and isinstance(used, jax.core.Tracer):
         raise ValueError(

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
 
 from ._ids import distinct, per_row, sum_rows
 
@@ -18,13 +21,30 @@ if TYPE_CHECKING:
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else ()
+    sizes = tuple(map(_count, shape)) if isinstance(shape, Sequence) else ()
     if not sizes or min(sizes) < 0 or sizes[0] >= np.iinfo(np.int32).max:
-        raise ValueError(
+        raise GraphError(
             f"The shape of a RowSparse is (rows, *row_shape), with fewer than 2**31 - 1 rows, "
-            f"but got {shape!r}."
+            f"but {short(current_line())} gives {shape!r}. Pass a tuple of integers, 0 or more."
         )
     return sizes
+
+
+def checked_capacity(capacity: Any) -> int:
+    if (count := _count(capacity)) < 0:
+        raise GraphError(
+            f"capacity={capacity!r} at {short(current_line())} is negative or not an integer. "
+            "Pass the most rows that the array can have, as a Python int."
+        )
+    return count
+
+
+def _count(value: Any) -> int:
+    """`value` as an int; negative if it is no integer."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        return -1
 
 
 def check_sizes(values: Array, ids: Array | None, shape: tuple[int, ...]) -> None:
@@ -63,7 +83,7 @@ def sum_duplicates(array: RowSparse, capacity: int | None) -> RowSparse:
         return array
     values, ids = _summed(array.values, array._row_ids(), array.shape[0])
     if capacity is not None:
-        values, ids = resized(values, ids, array.shape[0], capacity)
+        values, ids = resized(values, ids, array.shape[0], checked_capacity(capacity))
     return array._with_rows(values, ids)
 
 
@@ -83,8 +103,6 @@ def _summed(values: Array, ids: Array, rows: int) -> tuple[Array, Array]:
 
 def resized(values: Array, ids: Array, rows: int, capacity: int) -> tuple[Array, Array]:
     """Add or remove empty slots at the end."""
-    if capacity < 0:
-        raise ValueError(f"capacity cannot be negative, but is {capacity}.")
     if capacity >= len(ids):
         more = [(0, capacity - len(ids))] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values, more), jnp.pad(ids, more[0], constant_values=rows)

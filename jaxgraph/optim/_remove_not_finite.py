@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ._settings import check_not_negative
+
 
 def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
     """Replace each gradient tensor that holds a NaN or infinity by `(1 - scaler) * parameter`.
@@ -20,6 +22,7 @@ def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
     >>> [x.tolist() for x in tx.update(grads, tx.init(params), params)[0]]
     [[1.0, 2.0], [5.0]]
     """
+    check_not_negative("scaler", scaler, "Pass the part of a parameter to keep, such as 0.9.")
 
     def replace(grad: jax.Array, param: jax.Array) -> jax.Array:
         stand_in = jnp.asarray((1 - scaler) * param, jnp.result_type(grad))
