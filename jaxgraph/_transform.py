@@ -66,6 +66,14 @@ def transform(fn: Callable[P, R_co], /, *passes: Pass) -> Transformed[P, R_co]:
     return cast(Transformed[P, R_co], transformed)
 
 
+def check_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise GraphError(
+            f"{short(current_line())} gives a {type(graph).__name__} to a pass, which takes a "
+            "Graph. Use jg.transform(fn, the_pass), or jg.trace(fn, *args) first."
+        )
+
+
 def run_pass(function: Pass, graph: Graph) -> Graph:
     """Apply one pass, and check that the result can stand in for `graph`."""
     result = function(graph)
@@ -104,9 +112,10 @@ class _Planner:
             for is_traced in (is_array_or_float, is_array):
                 layout, arrays = Layout.split((args, kwargs), is_traced)
                 key = (context, layout.key(), tuple(map(jax.typeof, arrays)))
-                if key in self._plans:
+                known = self._plans.get(key)
+                if known and known._layouts and known._layouts[0].can_stand_for(layout):
                     self._plans.move_to_end(key)
-                    return self._plans[key], arrays
+                    return known, arrays
                 candidates.append((key, arrays))
             graph = trace(self._fn, *args, **kwargs)
             for function in self._passes:

@@ -1,9 +1,8 @@
 """Between a function's pytrees and a jaxpr's flat lists of arrays."""
 
-import functools
+import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from types import MethodType, ModuleType
 from typing import Any, Self
 
 import jax
@@ -15,6 +14,8 @@ from jax.tree_util import PyTreeDef
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import as_array, describe, same_shape_and_dtype
+
+from .snapshot import Snapshot
 
 _ARRAY = object()  # stands where a layout has an array
 
@@ -33,12 +34,13 @@ def is_array_or_number(leaf: Any) -> bool:
     return is_array_or_float(leaf) or type(leaf) is int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
     """A pytree with its arrays taken out."""
 
     structure: PyTreeDef
     leaves: tuple[Any, ...]
+    accepted: tuple[dict[int | None, Snapshot], ...] = ()
 
     @classmethod
     def split(cls, tree: Any, is_traced: Callable[[Any], bool]) -> tuple[Self, list[Any]]:
@@ -52,22 +54,50 @@ class Layout:
         supply = iter(arrays)
         return self.structure.unflatten(next(supply) if x is _ARRAY else x for x in self.leaves)
 
-    def key(self) -> Hashable:
+    def key(self, *, closures: bool = True) -> Hashable:
         """Equal for two layouts only if no function can tell them apart."""
-        return self.structure, tuple(x if x is _ARRAY else _snapshot(x, set()) for x in self.leaves)
+        return self.structure, Snapshot([self._static_data(), self.leaves], closures=closures)
+
+    def accepting_present_state(self) -> Self:
+        """A layout whose `arrays_of` also accepts the fixed leaves as they are now."""
+        return dataclasses.replace(self, accepted=(*self.accepted, self._snapshots()))
+
+    def can_stand_for(self, other: Self) -> bool:
+        """Whether its own leaves are still as good as those of a layout that has its first key.
+
+        A graph keeps using them: it may return one, and traces a derivative rule on first need.
+        """
+        is_same = all(map(operator.is_, self.leaves, other.leaves))
+        return is_same or self._snapshots() in self.accepted
 
     def arrays_of(self, arguments: Any) -> list[Any]:
-        """The arrays in `arguments`, whose other leaves must be the ones of this layout."""
+        """The arrays in `arguments`, whose other leaves must be in an accepted state."""
         found, structure = jax.tree.flatten_with_path(arguments)
         if structure != self.structure:
             raise _misfit(f"it takes (args, kwargs) as {self.structure} and got {structure}")
-        arrays = []
-        for (path, leaf), expected in zip(found, self.leaves, strict=True):
-            if expected is _ARRAY:
-                arrays.append(leaf)
-            elif is_array(leaf) or _snapshot(leaf, set()) != _snapshot(expected, set()):
-                raise _misfit(f"{argument_name(path)} was fixed at {expected!r} and is {leaf!r}")
-        return arrays
+        pairs = list(zip((leaf for _, leaf in found), self.leaves, strict=True))
+        given = Layout(structure, tuple(_ARRAY if old is _ARRAY else new for new, old in pairs))
+        for position, snapshot in given._snapshots().items():
+            if any(snapshot == state[position] for state in self.accepted):
+                continue
+            if position is None:
+                raise _misfit(f"a key or a static field in {structure} has another type or state")
+            (path, leaf), expected = found[position], self.leaves[position]
+            if leaf is expected:
+                raise _misfit(f"{argument_name(path)} was fixed, and has been edited since")
+            raise _misfit(f"{argument_name(path)} was fixed at {expected!r} and is {leaf!r}")
+        return [new for new, old in pairs if old is _ARRAY]
+
+    def _snapshots(self) -> dict[int | None, Snapshot]:
+        """One for the position of each fixed leaf, and under None one for the structure."""
+        parts = [(None, self._static_data()), *enumerate(self.leaves)]
+        return {position: Snapshot([x]) for position, x in parts if x is not _ARRAY}
+
+    def _static_data(self) -> list[Any]:
+        """The keys and static fields, which the structure compares only with `==`."""
+        found: list[Any] = []
+        self.structure.walk(lambda _, data: found.append(data), id, self.leaves)
+        return found
 
 
 def argument_name(path: Sequence[Any]) -> str:
@@ -91,51 +121,3 @@ def _misfit(fault: str, owner: str = "the graph") -> GraphError:
         f"The call at {short(current_line())} does not fit {owner}: {fault}. It serves only the "
         "arguments that it was traced for. Trace again, or use jg.transform, which plans for each."
     )
-
-
-class _Identity:
-    """Compares an object by identity, and keeps it alive so that its id stays its own."""
-
-    def __init__(self, target: object) -> None:
-        self.target = target
-
-    def __hash__(self) -> int:
-        return id(self.target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.target is self.target
-
-
-def _snapshot(leaf: Any, seen: set[int]) -> object:
-    """A key for a non-array leaf as it is now, so that editing a settings object plans anew."""
-    if isinstance(leaf, float | complex):
-        return type(leaf), repr(leaf)  # tells 0.0 from -0.0, and makes NaN equal itself
-    if isinstance(leaf, set):
-        return set, frozenset(leaf)
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype, leaf.shape, leaf.tobytes()
-    if isinstance(leaf, MethodType):
-        return leaf.__func__, _snapshot(leaf.__self__, seen)
-    if isinstance(leaf, functools.partial):
-        bound, structure = jax.tree.flatten((leaf.func, leaf.args, leaf.keywords))
-        return structure, tuple(_snapshot(x, seen) for x in bound)
-    kind: Any = type(leaf)
-    if kind.__hash__ is not object.__hash__ and _hashes(leaf):
-        return kind, leaf
-    is_code = isinstance(leaf, type | ModuleType) or hasattr(leaf, "__qualname__")
-    if is_code or is_array(leaf) or id(leaf) in seen:
-        return _Identity(leaf)
-    seen.add(id(leaf))
-    names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
-    fields, structure = jax.tree.flatten([getattr(leaf, name, None) for name in names])
-    compares_by_fields = bool(names) and kind.__eq__ is not object.__eq__
-    owner = kind if compares_by_fields else _Identity(leaf)
-    return owner, tuple(names), structure, tuple(_snapshot(field, seen) for field in fields)
-
-
-def _hashes(leaf: object) -> bool:
-    try:
-        hash(leaf)
-    except TypeError:  # also raised by a frozen dataclass that holds a list
-        return False
-    return True

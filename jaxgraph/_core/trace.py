@@ -11,6 +11,7 @@ from jaxgraph._jax.source import current_line, short
 
 from .graph import Graph
 from .signature import Layout, argument_name, is_array, is_array_or_float, is_array_or_number
+from .snapshot import Snapshot
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -48,6 +49,7 @@ def check_callable(fn: object) -> None:
 
 def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Graph:
     layout, arrays = Layout.split(arguments, is_traced)
+    layout = layout.accepting_present_state()
     result_layouts = []
 
     def flat(*tracers: Any) -> list[Any]:
@@ -62,6 +64,7 @@ def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bo
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", "function")
     graph = Graph.from_jaxpr(jax.make_jaxpr(flat)(*arrays))
+    layout = layout.accepting_present_state()  # Tracing may have filled a cache in an argument.
     return dataclasses.replace(graph, _layouts=(layout, result_layouts[-1]))
 
 
@@ -94,8 +97,7 @@ def _watch(arguments: Any) -> Callable[[], None]:
 
 def _check_no_hidden_arrays(result: Layout) -> None:
     for leaf in result.leaves:
-        fields = jax.tree.leaves(list(getattr(leaf, "__dict__", {}).values()))
-        if any(isinstance(field, jax.core.Tracer) for field in fields):
+        if Snapshot([leaf], closures=False).tracers:
             raise GraphError(
                 f"The function called at {short(current_line())} returns arrays inside a "
                 f"{type(leaf).__name__}, which is not a pytree. Return a dict or tuple, or "

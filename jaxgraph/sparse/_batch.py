@@ -21,7 +21,7 @@ class Batch:
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Batch":
-        batch = jax.tree.map(lambda x: as_jit_argument(x) if is_scipy(x) else x, (args, kwargs))
+        batch = jax.tree.map(_as_arrays, (args, kwargs))
         layout, arrays = Layout.split(batch, is_array_or_number)
         return cls(arrays, Fixed(layout.key(), layout))
 
@@ -33,6 +33,11 @@ class Batch:
         return loss
 
 
+def _as_arrays(leaf: Any) -> Any:
+    # Ask the class, as an object's own __getattr__ may answer anything, or raise.
+    return as_jit_argument(leaf) if is_scipy(type(leaf)) else leaf
+
+
 @dataclasses.dataclass(frozen=True)
 class Fixed:
     """A static argument of jit that need not be hashable itself."""
@@ -42,8 +47,9 @@ class Fixed:
 
     @classmethod
     def of(cls, value: Any) -> "Fixed":
+        """For a function to trace. As under jit, what it closes over is read once."""
         layout, _ = Layout.split(value, lambda _: False)
-        return cls(layout.key(), layout)
+        return cls(layout.key(closures=False), layout)
 
     @property
     def value(self) -> Any:
