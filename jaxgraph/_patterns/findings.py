@@ -25,6 +25,7 @@ class Findings:
         self._pattern = pattern
         self._fired: Counter[str] = Counter()
         self._kept_derivatives: Counter[str] = Counter()
+        self._crossed: Counter[str] = Counter()
         self._refusals: dict[object, Note] = {}
         self._score = (-1, 0)
         # The last node of the nearest miss, the node at which it differs, and how.
@@ -34,6 +35,8 @@ class Findings:
         self._fired[source := match.source] += 1
         if keeps_derivatives:
             self._kept_derivatives[source] += 1
+        if match.is_crossed and self._pattern.replacement and not self._pattern.has_examples:
+            self._crossed[source] += 1
 
     def refuse(self, root: Term, reason: str) -> None:
         message = f"{self._pattern.label} matches here but is not applied: {reason.rstrip('.')}."
@@ -82,6 +85,12 @@ class Findings:
                 f"{label} keeps the original's derivatives at {_lines(self._kept_derivatives)}, "
                 "where the graph and the pattern differ in a custom derivative or a stop_gradient. "
                 "To use the replacement's, write the pattern with the model's own function."
+            )
+        if self._crossed:
+            yield Note(
+                f"{label} reads a matrix product the other way round at {_lines(self._crossed)}: "
+                "its left operand is the graph's right one. If the replacement needs to know "
+                "which is which, give example_args for one example."
             )
         yield from refusals
 

@@ -33,6 +33,10 @@ class Match:
     terms: Terms
     keeps_derivatives: bool
     """The graph and the pattern agree in their values, but not in their derivative rules."""
+    order: tuple[int, ...] | None
+    """The root's axis behind each axis of the pattern's one result, if that is transposed."""
+    is_crossed: bool
+    """The two sides of a product in the pattern are the other way round in the graph."""
 
     @property
     def source(self) -> str:
@@ -46,6 +50,8 @@ class Match:
             pairs = zip(self.bindings, self.signature.types(), strict=True)
             arguments = [_argument(binding, wanted.shape, given) for binding, wanted in pairs]
             results = self.signature.lift(partial(self._call, replacement))(*arguments)
+            if self.order is not None:
+                results = [jnp.moveaxis(results[0], range(len(self.order)), self.order)]
             by_value = {root.value: y for root, y in zip(self.roots, results, strict=True)}
             return [conform(by_value[value], value.aval) for value in region.outputs]
 
@@ -63,6 +69,8 @@ class Match:
             raise
         mapped = len(self.signature.batch)
         wanted = [jax.core.ShapedArray(root.shape[mapped:], root.dtype) for root in self.roots]
+        if self.order is not None:
+            wanted = [x.update(shape=tuple(x.shape[axis] for axis in self.order)) for x in wanted]
         if [(x.shape, x.dtype) for x in given] != [(x.shape, x.dtype) for x in wanted]:
             raise GraphError(
                 f"{where}. Its replacement returns ({', '.join(map(describe, given))}) where its "

@@ -4,11 +4,13 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 
 from jaxgraph._core import Node
 
+from . import sides
 from .findings import Findings
 from .level import Level
 from .match import Match
@@ -16,13 +18,33 @@ from .outline import core, outline_step, root_op
 from .pattern import Pattern, ancestors
 from .proof import Binding, argument_goals, binding_of, proof_step, root_goal
 from .search import Attempt, Goal, solve
-from .signatures import Signature, signatures
+from .signatures import Shape, Signature, signatures
 from .terms import Term, Terms
 
 # Given the nodes that compute a match, says why it must not be taken, if it must not.
 Veto = Callable[[list[Node]], str | None]
 _MAX_OUTLINES = 64
 _NEIGHBOURS = 16
+_MAX_REORDERED_RANK = 5
+_CROSSED = (
+    "the graph has the operands of its matrix product the other way round, and the replacement "
+    "treats them differently. Write the product in the model's order, such as w @ x for Equinox"
+)
+_AMBIGUOUS = (
+    "either operand of its matrix product could bind either argument, a batch would swap them, and "
+    "the replacement treats them differently. Give example_args for one example, and spell the "
+    "product as the model does"
+)
+
+
+class _Reading(NamedTuple):
+    """One way in which the pattern equals the graph."""
+
+    roots: Sequence[Term]
+    signature: Signature
+    traced: Terms
+    proof: Attempt
+    order: tuple[int, ...] | None
 
 
 class Matcher:
@@ -33,6 +55,7 @@ class Matcher:
         self.findings = Findings(pattern)
         self._traces: dict[Signature, Terms | None] = {}
         self._step = outline_step(pattern.literal)
+        self._is_plain = sides.is_plain_product(pattern)
 
     def matches(self, level: Level, veto: Veto = lambda nodes: None) -> Iterator[Match]:
         """The matches among the free nodes, in order. Each is taken as it is found."""
@@ -45,24 +68,68 @@ class Matcher:
                 self.findings.overlap(root, level.taken[root.node])
 
     def _match_at(self, level: Level, root: Term, veto: Veto) -> Match | None:
-        tried: set[object] = set()
         refusal = None
+        for reading in self._readings(level, root):
+            if self._changes_with_batching(level, root, reading):
+                refusal = _AMBIGUOUS
+                break
+            if self._is_wrong_way_round(reading):
+                refusal = refusal or _CROSSED
+                continue
+            result = self._claim(level, reading, veto)
+            if isinstance(result, Match):
+                return result
+            refusal = result if refusal in (None, _CROSSED) else refusal
+        if refusal:
+            self.findings.refuse(root, refusal)
+        return None
+
+    def _readings(self, level: Level, root: Term) -> Iterator[_Reading]:
+        """The proofs that end in `root`, those that give its axes in its own order first."""
+        tried: dict[tuple[tuple[Term, ...], Signature], None] = {}
         outlines = self._outlines(level, Attempt([]), (), root)
         for outline, roots in itertools.islice(outlines, _MAX_OUTLINES):
             if not any(term.node in level.live for term in roots):
                 continue
             for signature in self._signatures(outline, root):
-                if (roots, signature) in tried:
-                    continue
-                tried.add((roots, signature))
-                for traced, proof in self._proofs(signature, roots):
-                    result = self._claim(level, traced, proof, roots, signature, veto)
-                    if isinstance(result, Match):
-                        return result
-                    refusal = refusal or result
-        if refusal:
-            self.findings.refuse(root, refusal)
-        return None
+                if (roots, signature) not in tried:
+                    tried[roots, signature] = None
+                    yield from self._proofs(signature, roots, None)
+        # vmap leaves a product's batch axes where they fall, and a result can be transposed.
+        for roots, signature in tried if self._is_plain and not self.pattern.has_examples else ():
+            if (traced := self._traces[signature]) is not None:
+                for order in _orders(traced.outputs[0].shape, root.shape):
+                    for reading in self._proofs(signature, roots, order):
+                        proof = reading.proof
+                        is_bare = sides.products(proof) and not sides.other_arguments(proof)
+                        if is_bare and not sides.is_crossed(proof):
+                            yield reading
+
+    def _is_wrong_way_round(self, reading: _Reading) -> bool:
+        """Whether it crosses a product where that matters, and nothing in the pattern asks to."""
+        if not (self._is_plain and sides.is_crossed(reading.proof)):
+            return False
+        rank, examples = len(reading.roots[0].shape), self.pattern.has_examples
+        if any(examples or len(x.shape) < rank for x in sides.other_arguments(reading.proof)):
+            return False  # A bias shows which operand has the features.
+        return not self._treats_alike(reading)
+
+    def _changes_with_batching(self, level: Level, root: Term, reading: _Reading) -> bool:
+        """Whether it has the written order, where a batch would give the other, and it matters."""
+        if sides.is_crossed(reading.proof):
+            return False
+        products = sides.products(reading.proof)
+        if self._is_plain and not sides.other_arguments(reading.proof):
+            turns = any(sides.is_einsum_of_one_example(x, reading.traced) for x in products)
+        else:  # In a batch, a bias or a reduction ties the features to the right operand.
+            turns = any(map(sides.is_matrix_by_vector, products)) and any(
+                sides.is_crossed(other.proof) for other in self._readings(level, root)
+            )
+        return turns and not self._treats_alike(reading)
+
+    def _treats_alike(self, reading: _Reading) -> bool:
+        products = sides.products(reading.proof)
+        return sides.treats_alike(self.pattern, reading.signature, reading.traced, products)
 
     def _outlines(
         self, level: Level, attempt: Attempt, roots: tuple[Term, ...], root: Term
@@ -110,29 +177,23 @@ class Matcher:
         return found
 
     def _proofs(
-        self, signature: Signature, roots: Sequence[Term]
-    ) -> Iterator[tuple[Terms, Attempt]]:
+        self, signature: Signature, roots: Sequence[Term], order: tuple[int, ...] | None
+    ) -> Iterator[_Reading]:
         if signature not in self._traces:
             self._traces[signature] = self.pattern.traced(signature)
         traced = self._traces[signature]
-        if traced is None or [x.shape for x in traced.outputs] != [x.shape for x in roots]:
+        shapes = [tuple(x.shape[axis] for axis in order) if order else x.shape for x in roots]
+        if traced is None or [x.shape for x in traced.outputs] != shapes:
             self.findings.other_shapes(roots[0], signature, traced)
             return
-        start = Attempt(list(map(root_goal, traced.outputs, roots)))
+        start = Attempt(list(map(partial(root_goal, order=order), traced.outputs, roots)))
         step = partial(proof_step, any_order=bool(signature.batch))
         for proof in solve(start, step, partial(self.findings.miss, roots[0], True)):
             if proof.bound.keys() == set(traced.inputs):
-                yield traced, proof
+                yield _Reading(roots, signature, traced, proof, order)
 
-    def _claim(
-        self,
-        level: Level,
-        traced: Terms,
-        proof: Attempt,
-        roots: Sequence[Term],
-        signature: Signature,
-        veto: Veto,
-    ) -> Match | str:
+    def _claim(self, level: Level, reading: _Reading, veto: Veto) -> Match | str:
+        roots, signature, traced, proof, order = reading
         bound, kept = {}, set()
         for goal in argument_goals(proof):
             binding = bound[goal.wanted.base] = binding_of(goal)
@@ -155,7 +216,17 @@ class Matcher:
         if reason := level.take(nodes, self.pattern.label):
             return reason
         keeps_derivatives = any(goal.opened for goal in proof.done)
-        return Match(self.pattern, nodes, roots, bindings, signature, terms, keeps_derivatives)
+        return Match(
+            self.pattern,
+            nodes,
+            roots,
+            bindings,
+            signature,
+            terms,
+            keeps_derivatives,
+            order,
+            sides.is_crossed(proof),
+        )
 
     def _declined(self, bindings: Sequence[Binding], signature: Signature) -> str | None:
         if (condition := self.pattern.condition) is None:
@@ -178,6 +249,14 @@ class Matcher:
             return None
         reason = getattr(verdict, "reason", None)
         return f"its condition declined: {reason}" if reason else "its condition is false there"
+
+
+def _orders(wanted: Shape, found: Shape) -> list[tuple[int, ...]]:
+    """The transposes that take the shape `found` to `wanted`."""
+    if len(found) > _MAX_REORDERED_RANK:
+        return []
+    orders = itertools.islice(itertools.permutations(range(len(found))), 1, None)
+    return [order for order in orders if tuple(found[axis] for axis in order) == wanted]
 
 
 def _counts(term: Term, literal: bool) -> bool:

@@ -29,8 +29,9 @@ class Pattern:
         function: Callable[..., Any],
         example_args: Sequence[Any] | None,
         condition: Callable[..., object] | None,
+        replacement: Callable[..., Any] | None = None,
     ) -> None:
-        self.label, self.condition = label, condition
+        self.label, self.condition, self.replacement = label, condition, replacement
         self.has_examples = example_args is not None
         self._function = function
         self._where = f"{label} at {short(current_line())}"
@@ -52,10 +53,13 @@ class Pattern:
         """`function`, which takes the pattern's arguments, as a function of their leaves."""
         return lambda *leaves: function(*jax.tree.unflatten(self._tree, leaves))
 
-    def traced(self, signature: Signature) -> Terms | None:
-        """None if the pattern does not accept these types."""
+    def traced(
+        self, signature: Signature, function: Callable[..., Any] | None = None
+    ) -> Terms | None:
+        """The pattern, or a function of its arguments. None if it does not accept these types."""
+        flat = self.flat(self._function if function is None else function)
         try:
-            graph, _ = _trace(signature.lift(self.flat(self._function)), signature.types())
+            graph, _ = _trace(signature.lift(flat), signature.types())
         except Exception:
             return None
         return None if graph.jaxpr.effects else Terms(graph, self.literal)

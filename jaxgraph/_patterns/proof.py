@@ -12,7 +12,7 @@ from . import fingerprint
 from .search import COMMUTATIVE, MET, Attempt, Goal, Outcome, differ
 from .terms import Axes, Term, own_axes
 
-_ELEMENTWISE = (COMMUTATIVE - {"dot_general"}) | frozenset(
+ELEMENTWISE = (COMMUTATIVE - {"dot_general"}) | frozenset(
     {"abs", "atan2", "ceil", "clamp", "convert_element_type", "cos", "cosh", "div", "erf", "erfc"}
     | {"erf_inv", "exp", "exp2", "expm1", "floor", "is_finite", "le", "log", "log1p", "logistic"}
     | {"lt", "neg", "not", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh"}
@@ -33,8 +33,10 @@ class Binding(NamedTuple):
     axes: Axes
 
 
-def root_goal(wanted: Term, found: Term) -> Goal:
-    return Goal(wanted, found, own_axes(wanted.shape), own_axes(found.shape))
+def root_goal(wanted: Term, found: Term, order: tuple[int, ...] | None = None) -> Goal:
+    """`order` gives the axis of `found` behind each axis of `wanted`, if they are not the same."""
+    labels = own_axes(wanted.shape) if order is None else _keep(order, wanted.shape)
+    return Goal(wanted, found, labels, own_axes(found.shape))
 
 
 def binding_of(goal: Goal) -> Binding:
@@ -93,7 +95,7 @@ def _compare(goal: Goal) -> Outcome:
         return MET if same else differ(wanted, found)
     if len(wanted.operands) != len(found.operands) or wanted.index != found.index:
         return differ(wanted, f"another kind of {found}")
-    if wanted.op in _ELEMENTWISE:
+    if wanted.op in ELEMENTWISE:
         return _other_params(goal, _COVERED) or _elementwise(goal)
     if wanted.op in _REDUCTIONS or wanted.op == "dot_general":
         return _other_params(goal, _COVERED) or _contraction(goal)
@@ -141,7 +143,7 @@ def _contraction(goal: Goal) -> Outcome:
             theirs = _operand_labels(found, goal.found_labels, [first + i for i in order])
             ways.append(_pair(ours, theirs, found))
             if _commutes(found):
-                ways.append(_pair(ours, theirs[::-1], found))
+                ways.append([x._replace(crossed=True) for x in _pair(ours, theirs[::-1], found)])
     return ways or differ(f"{wanted} over axes of sizes {sizes}", their_sizes)
 
 

@@ -51,7 +51,9 @@ class Rule:
                 "Write Rule('name', pattern_fn, replacement_fn)."
             )
         self.name = name
-        self._pattern = Pattern(f"Rule {name!r}", pattern_fn, example_args, condition)
+        self._pattern = Pattern(
+            f"Rule {name!r}", pattern_fn, example_args, condition, replacement_fn
+        )
         self._pattern.check_callable("replacement", replacement_fn, takes_arguments=True)
         self._replacement = replacement_fn
 

@@ -26,6 +26,8 @@ class Goal(NamedTuple):
     """One of them was reached by looking inside a wrapper."""
     reader: Term | None = None
     """The graph's term that uses `found`."""
+    crossed: bool = False
+    """They are on opposite sides of a matrix product."""
 
 
 @dataclass
