@@ -79,7 +79,13 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    if arguments.rtol is not None and not arguments.rtol >= 0:
+        raise GraphError(
+            f"--rtol is {arguments.rtol}. Give a number that is 0 or more, such as 1e-3."
+        )
     options = dict(arguments.option)
+    if taken := sorted(options.keys() & {"fn", "backend"}):
+        raise GraphError(f"--option cannot set {taken[0]}. Give FILE.py:NAME and --backend NAME.")
     backend = _load(arguments.backend) if ":" in arguments.backend else arguments.backend
     partition.split(backend, **options)  # refuses a bad name or option before any long work
     with _progress("Loading the function"):

@@ -8,6 +8,10 @@ class GraphError(ValueError):
     """A function, region or backend that jaxgraph cannot accept. The message gives the cure."""
 
 
+class GraphTypeError(GraphError, TypeError):
+    """Bad input that callers may also catch as a `TypeError`."""
+
+
 class MismatchError(AssertionError):
     """Two functions that should agree do not."""
 

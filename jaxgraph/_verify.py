@@ -1,5 +1,6 @@
 """Checking that two functions agree."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._core.signature import argument_name, is_array_or_number
-from ._errors import MismatchError
+from ._core.trace import check_callable
+from ._errors import GraphError, MismatchError
+from ._jax.source import current_line, short
 from ._jax.types import describe, same_shape_and_dtype
 
 _RTOL_BY_BITS = {64: 1e-9, 32: 1e-4}
@@ -35,11 +38,27 @@ def verify(
     >>> verify(lambda x: x * 2, lambda x: x + x, jnp.arange(3.0))
     0.0
     """
+    check_callable(fn)
+    check_callable(new_fn)
+    rtol = None if rtol is None else _checked_tolerance("rtol", rtol)
+    atol = _checked_tolerance("atol", atol)
     expected, actual = (_observe(f, (args, kwargs)) for f in (fn, new_fn))
     if expected[0] != actual[0]:
         raise MismatchError(f"The result has the structure {actual[0]}, not {expected[0]}.")
     errors = (_compare(name, x, actual[1][name], rtol, atol) for name, x in expected[1].items())
     return max(errors, default=0.0)
+
+
+def _checked_tolerance(name: str, value: Any) -> float:
+    """No gap is greater than NaN, so that tolerance would accept any result."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.size == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise GraphError(
+            f"The check at {short(current_line())} has {name}={value!r}. "
+            "Give a number that is 0 or more, such as 1e-3, or leave it out."
+        )
+    return float(value)
 
 
 def _observe(fn: Callable[..., Any], arguments: Any) -> tuple[Any, dict[str, Any]]:

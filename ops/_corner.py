@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxgraph._errors import GraphError, GraphTypeError
+from jaxgraph._jax.source import current_line, short
+
 from ._lowering import SCANS
 from ._primitives import corner_pool_p
 
@@ -109,7 +112,10 @@ def center_pool(
 def _check_choice(name: str, value: object, accepted: Collection[str]) -> None:
     if not isinstance(value, str) or value not in accepted:
         got = repr(value) if isinstance(value, str | int | None) else f"a {type(value).__name__}"
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, accepted))}; got {got}.")
+        raise GraphError(
+            f"At {short(current_line())}, {name} must be one of "
+            f"{', '.join(map(repr, accepted))}; got {got}."
+        )
 
 
 def _as_map(x: ArrayLike, layout: str) -> Array:
@@ -117,15 +123,17 @@ def _as_map(x: ArrayLike, layout: str) -> Array:
     dtype = getattr(x, "dtype", None)
     if dtype not in _DTYPE_SET:
         got, cure = (type(x).__name__, "jnp.asarray(x)") if dtype is None else (dtype, "x.astype")
-        raise TypeError(
-            f"Pooling takes an array of {', '.join(_DTYPES)}; got {got}. Convert it with {cure}."
+        raise GraphTypeError(
+            f"Pooling at {short(current_line())} takes an array of {', '.join(_DTYPES)}; "
+            f"got {got}. Convert it with {cure}."
         )
     if not isinstance(x, Array):
         x = jnp.asarray(x)
     if x.ndim != len(layout):
         ranks = ", ".join(f"{name!r} (rank {len(name)})" for name in _LAYOUTS)
-        raise ValueError(
-            f"layout {layout!r} needs an array of rank {len(layout)}; got shape {x.shape}. "
+        raise GraphError(
+            f"At {short(current_line())}, layout {layout!r} needs an array of rank {len(layout)}; "
+            f"got shape {x.shape}. "
             f"Pass the layout that fits, from {ranks}, or use jax.vmap for further axes."
         )
     return x
@@ -134,8 +142,8 @@ def _as_map(x: ArrayLike, layout: str) -> Array:
 def _as_pair(a: ArrayLike, b: ArrayLike, layout: str) -> tuple[Array, Array]:
     a, b = _as_map(a, layout), _as_map(b, layout)
     if a.shape != b.shape:
-        raise ValueError(
-            f"The two maps must have the same shape; got {a.shape} and {b.shape}. "
-            "Use jnp.broadcast_to if one is meant to repeat."
+        raise GraphError(
+            f"The two maps at {short(current_line())} must have the same shape; "
+            f"got {a.shape} and {b.shape}. Use jnp.broadcast_to if one is meant to repeat."
         )
     return a, b

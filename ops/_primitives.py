@@ -14,6 +14,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
+from jaxgraph._errors import GraphError
+
 from . import _kernels
 from ._lowering import lower_scan, lower_winners
 
@@ -29,13 +31,13 @@ def _define(name: str, *, boolean: bool = False) -> Primitive:
 
 def _result_type(boolean: bool, x: ShapedArray, *_: ShapedArray, axis: int, **params: str) -> Any:
     if x.sharding.spec.partitions[axis] is not None:
-        raise ValueError(
+        raise GraphError(
             f"Pooling to the {params['direction']} runs along axis {axis}, which is sharded in "
             f"{x.str_short()}. Use jax.sharding.reshard to shard the batch or channels instead."
         )
     # Only the linear primitives, which have no tie rule, may work on partial sums.
     if x.sharding.spec.unreduced and "ties" in params:
-        raise ValueError(
+        raise GraphError(
             f"Pooling needs whole values, but each device holds a partial sum of {x.str_short()}. "
             "Use jax.sharding.reshard to finish the sum first."
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -91,8 +91,16 @@ class Backend:
                 return f"annotate is {self.annotate!r}. Give a dict of attributes."
             if self.lower:
                 return "annotate makes no region to lower. Use two backends in passes=[...]."
-        if not isinstance(self.min_size, int) or self.min_size < 1:
+        if not isinstance(self.min_size, int) or self.min_size is True or self.min_size < 1:
             return f"min_size is {self.min_size!r}. Give a number of nodes, 1 or more."
         if isinstance(self.platforms, str):
             return f"platforms is a string. Write platforms=[{self.platforms!r}]."
+        if self.platforms is not None and not (
+            isinstance(self.platforms, Collection)
+            and all(isinstance(x, str) for x in self.platforms)
+        ):
+            return f"platforms is {self.platforms!r}. Give a list of names, such as ['cpu']."
+        for field in ("connected", "differentiable", "quiet"):
+            if (value := getattr(self, field)) not in (True, False, None):
+                return f"{field} is {value!r}. Give True or False."
         return None

@@ -2,10 +2,15 @@
 
 import dataclasses
 import inspect
+import math
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union
+
+import jax
+import numpy as np
 
 from jaxgraph._core import Graph
 from jaxgraph._errors import GraphError, did_you_mean
@@ -15,6 +20,24 @@ from ._backend import Backend
 from ._select import GroupSelector
 
 Step = Backend | Callable[..., Graph]
+
+
+class _Kind(NamedTuple):
+    description: str
+    accepts: Callable[[Any], bool]
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+# What each annotation means on an option of a bundled backend.
+_KINDS: dict[Any, _Kind] = {
+    bool: _Kind("True or False", lambda x: type(x) is bool),
+    int: _Kind("a whole number that is not negative", lambda x: _is_amount(x) and x == int(x)),
+    float: _Kind("a finite number that is not negative", _is_amount),
+    type(None): _Kind("None", lambda x: x is None),
+}
 
 
 def with_options(steps: Sequence[Step], options: Mapping[str, Any]) -> list[Step]:
@@ -75,13 +98,30 @@ class _Binder:
         value = self._options[name]
         try:
             annotation = inspect.signature(function, eval_str=True).parameters[name].annotation
-        except NameError:  # an annotation that only a type checker can resolve
+        except Exception:  # an annotation that only a type checker can resolve
             return value
+        fault = f"{self.where} cannot use {name}={value!r}."
         choices = typing.get_args(annotation)
-        if typing.get_origin(annotation) is Literal and value not in choices:
-            raise GraphError(
-                f"{self.where} cannot use {name}={value!r}."
-                f"{did_you_mean(str(value), map(str, choices))} "
-                f"Choose from {', '.join(map(repr, choices))}."
-            )
-        return value
+        if typing.get_origin(annotation) is Literal:
+            if getattr(value, "shape", ()) != () or value not in choices:
+                raise GraphError(
+                    f"{fault}{did_you_mean(str(value), map(str, choices))} "
+                    f"Choose from {', '.join(map(repr, choices))}."
+                )
+            return value
+        kinds = choices if typing.get_origin(annotation) in (Union, UnionType) else (annotation,)
+        # Python does not enforce annotations, so a user's function may take more than it says.
+        if not (_is_bundled(function) and all(kind in _KINDS for kind in kinds)):
+            return value
+        if isinstance(value, np.generic | np.ndarray | jax.Array) and value.shape == ():
+            value = value.item()
+        for kind in kinds:
+            if _KINDS[kind].accepts(value):
+                return value if value is None else kind(value)
+        raise GraphError(f"{fault} Give {', or '.join(_KINDS[x].description for x in kinds)}.")
+
+
+def _is_bundled(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).startswith("jaxgraph.")

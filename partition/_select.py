@@ -1,14 +1,14 @@
 """Ways to choose nodes."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend.core import Primitive, primitives
-
 from jaxgraph._attrs import plain_key
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
+from jaxgraph._jax.primitives import all_names, exported_names
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._patterns import Level, Matcher, Pattern, Rule
 
@@ -30,7 +30,7 @@ class OpSelector:
 
 
 def _hint(name: str, present: set[str]) -> str:
-    in_jax = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
+    in_jax = exported_names()
     elsewhere = "" if name in in_jax else did_you_mean(name, in_jax)
     here = f" This graph has {', '.join(sorted(present)) or 'no nodes'}."
     return did_you_mean(name, present) or elsewhere + here
@@ -80,7 +80,7 @@ class PatternProposer:
 
 
 def by_op(*names: str) -> Callable[[Node], bool]:
-    """Select the nodes whose primitive has one of these names.
+    """Select the nodes whose primitive has one of these names. Warns of a name that none has.
 
     >>> [n.op for n in trace(lambda x: jnp.sin(x) + x, 1.0).nodes if by_op("sin")(n)]
     ['sin']
@@ -90,6 +90,15 @@ def by_op(*names: str) -> Callable[[Node], bool]:
             f"by_op at {short(current_line())} got {names!r}. "
             "Give the names of primitives as separate strings: by_op('sin', 'add')."
         )
+    if not exported_names().issuperset(names):
+        known = all_names()
+        for name in sorted(set(names) - known):
+            warnings.warn(
+                f"by_op at {short(current_line())} got {name!r}, which is no primitive, so it "
+                f"selects nothing.{did_you_mean(name, known)} Print jg.trace(fn, *args) to see "
+                "the names. To select a function such as jax.nn.softmax, use by_pattern.",
+                stacklevel=2,
+            )
     return OpSelector(frozenset(names))
 
 

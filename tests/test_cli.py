@@ -55,6 +55,10 @@ def test_a_mismatch_fails(run):
         ("model.py:wrong", "cannot be called"),
         ("--backend openvin", "Did you mean 'openvino'"),
         ("--option precision=f16", "Choose from"),
+        ("--option min_size=three", "Give a whole number"),
+        ("--option backend=auto", "--backend NAME"),
+        ("--rtol nan", "0 or more"),
+        ("--rtol=-1", "0 or more"),
     ],
 )
 def test_bad_input(run, line, message):

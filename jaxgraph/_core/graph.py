@@ -101,6 +101,11 @@ class Graph:
         With `dedup_subgraph`, each distinct value on the boundary has one slot. Without it,
         each edge has one. `backend` is a label for reports and errors.
         """
+        if dedup_subgraph not in (True, False):
+            raise GraphError(
+                f"dedup_subgraph is {dedup_subgraph!r} at {short(current_line())}. "
+                "Give True or False."
+            )
         places = {node: self._place_of(node) for node in nodes}
         levels = {level for level, _ in places.values()}
         if len(levels) != 1:

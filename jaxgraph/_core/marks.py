@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Set
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -42,15 +43,18 @@ class _View(NamedTuple):
 
 def multipliers(graph: Graph, key: str, argnum: int) -> Any:
     where = f"At {short(current_line())}, graph.multipliers"
-    if plain_key(key) not in _KEYS:
+    if plain_key(str(key)) not in _KEYS:
         raise GraphError(
-            f"{where} is asked for {key!r}.{did_you_mean(key, _KEYS)} Choose lr_mult or wd_mult."
+            f"{where} is asked for {key!r}.{did_you_mean(str(key), _KEYS)} "
+            "Choose lr_mult or wd_mult."
         )
     key = plain_key(key)
     arguments: Any = graph._layouts[0].fill(graph.inputs) if graph._layouts else (graph.inputs, {})
-    if not 0 <= argnum < len(arguments[0]):
+    if isinstance(argnum, bool) or not (
+        isinstance(argnum, Integral) and 0 <= argnum < len(arguments[0])
+    ):
         raise GraphError(
-            f"{where} has argnum={argnum}, but the graph was traced with {len(arguments[0])} "
+            f"{where} has argnum={argnum!r}, but the graph was traced with {len(arguments[0])} "
             "positional arguments. Pass the parameters by position, and give that position."
         )
     uses: _Uses = defaultdict(dict)

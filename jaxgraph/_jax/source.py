@@ -1,5 +1,6 @@
 """Finding the user's line in what JAX records about an equation."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -8,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from inspect import currentframe
 from traceback import walk_stack
+from types import CodeType
 
 import jax
 from jax.extend import source_info_util
@@ -46,15 +48,21 @@ def is_library(file: str) -> bool:
 def current_line() -> str:
     """The user's line that is running now."""
     # Inside a trace JAX's record stops where the trace began, so Python's stack follows it.
-    stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(currentframe()))
+    stack = ((_file_of(frame.f_code), line) for frame, line in walk_stack(currentframe()))
     return _best_line(itertools.chain(_frames(source_info_util.current()), stack))
 
 
 def _frames(record: SourceInfo) -> Iterator[tuple[str, int]]:
     if (traceback := record.traceback) is not None:
         for code, offset in zip(*traceback.raw_frames(), strict=True):
-            if not code.co_filename.startswith(_MACHINERY):
-                yield code.co_filename, traceback.code_addr2line(code, offset)
+            if not (file := _file_of(code)).startswith(_MACHINERY):
+                yield file, traceback.code_addr2line(code, offset)
+
+
+def _file_of(code: CodeType) -> str:
+    """The `__init__` that dataclasses writes has no file, and is no line of the user's."""
+    is_generated = code.co_filename == "<string>" and code.co_name == "__init__"
+    return dataclasses.__file__ if is_generated else code.co_filename
 
 
 def _best_line(frames: Iterable[tuple[str, int]]) -> str:

@@ -15,7 +15,7 @@ from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.equations import ends_or_starts_ref, moves_between_devices, replay
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import Value, is_ref
-from jaxgraph._transform import Pass, Transformed
+from jaxgraph._transform import Pass, Transformed, check_graph
 
 from ._devices import Device, assign_devices, groups_of, notes_on_gathering
 
@@ -47,6 +47,7 @@ def place(groups: Mapping[str, Device]) -> Pass:
     groups = dict(groups)
 
     def place_pass(graph: Graph) -> Graph:
+        check_graph(graph)
         present = {group for node in graph.nodes for group in groups_of(node)}
         notes = [
             Note(

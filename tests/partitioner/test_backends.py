@@ -197,7 +197,9 @@ def test_a_transfer_stays_outside_regions():
 
 
 def test_a_misspelt_op_gets_a_note():
-    notes = split(Backend("b", by_op("tahn", "dot_generl", "abs")))(jg.trace(chain, X)).notes
+    with pytest.warns(UserWarning, match="no primitive"):
+        select = by_op("tahn", "dot_generl", "abs")
+    notes = split(Backend("b", select))(jg.trace(chain, X)).notes
     present = "This graph has cos, exp, sort, tanh."
     assert [str(note) for note in notes[:3]] == [
         f"by_op('abs') matches no node. {present}",

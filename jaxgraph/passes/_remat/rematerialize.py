@@ -8,7 +8,7 @@ from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import aval_of
-from jaxgraph._transform import Pass
+from jaxgraph._transform import Pass, check_graph
 
 from .marks import forced_groups
 from .obstacles import is_forced, notes_on_obstacles
@@ -45,6 +45,7 @@ def rematerialize(budget: float | None = None) -> Pass:
         )
 
     def rematerialize_pass(graph: Graph) -> Graph:
+        check_graph(graph)
         has_marks = any(map(is_forced, graph.walk()))
         notes = notes_on_obstacles(graph)
         graph = recompute(graph, list(forced_groups(graph)))
