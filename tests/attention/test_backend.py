@@ -206,5 +206,5 @@ def test_near_miss(name):
 
 @pytest.mark.parametrize("size", [0, 2.5, True])
 def test_a_bad_block_size(size):
-    with pytest.raises(jg.GraphError, match="Give the number of queries"):
+    with pytest.raises(jg.GraphError, match="cannot use block_size"):
         blocked(attend, size)(*ONE_HEAD)

@@ -1,79 +1,176 @@
-"""The route to cuDNN, with a stand-in for the GPU and its kernel."""
+"""What is handed to the kernel and taken back from it, with plain JAX in the kernel's place.
+
+This checks values on the CPU, and shows nothing about cuDNN. See test_cudnn_compiles.py for that.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxgraph as jg
 from jaxgraph.partition.backends import _attention
-from jaxgraph.partition.backends._attention import cudnn, shortcut
-from tests.backends.checks import agree, normal, notes, with_gradient
+from jaxgraph.partition.backends._attention import kernel, shortcut
+from tests.backends.checks import agree, named, normal, notes, with_gradient
 
-from .checks import B, D, H, T, attend, qkv
+from .checks import B, H, T, attend
 
 REAL = jax.nn.dot_product_attention
-HALF = qkv(keys=T, dtype=jnp.bfloat16)
+W = 8
+causal = partial(REAL, is_causal=True)
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.setattr(_attention, "_default_platform", lambda: "gpu")
-    cudnn._kernel.cache_clear()
-    yield
-    cudnn._kernel.cache_clear()
+def halves(*shapes):
+    return [normal(*shape, seed=seed).astype(jnp.bfloat16) for seed, shape in enumerate(shapes)]
 
 
-def install_kernel(monkeypatch, error=0.0):
-    """Like cuDNN's, it has a backward pass and no other derivative. Returns the passes traced."""
-    passes = []
+HALF = halves(*[(B, H, T, W)] * 3)
+GROUPED = halves((B, T, 2 * H, W), (B, T, H, W), (B, T, H, W))
 
-    def kernel(q, k, v, *, implementation, **settings):
-        def run(*qkv):
-            passes.append("forward")
-            return REAL(*qkv, **settings) + error
 
-        def backward(qkv, cotangent):
-            passes.append("backward")
-            return jax.vjp(run, *qkv)[1](cotangent)
+def stand_in(q, k, v, *, implementation, scale=1.0, is_causal=False, **lengths):
+    """Like cuDNN's call, it has no derivative but a backward pass that reads what was saved."""
+    assert implementation == "cudnn"
+    assert max(q.shape[0], q.shape[2]) <= kernel.GRID_LIMIT
 
-        assert implementation == "cudnn"
-        fused = jax.custom_vjp(run)
-        fused.defvjp(lambda *qkv: (run(*qkv), qkv), backward)
-        return fused(q, k, v)
+    def scores(q, k):
+        k = jnp.repeat(k, q.shape[2] // k.shape[2], axis=2)
+        s = scale * jnp.einsum("btnw,bsnw->bnts", q.astype("float32"), k.astype("float32"))
+        return jnp.where(jnp.tri(*s.shape[2:], dtype=bool), s, -jnp.inf) if is_causal else s
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-    return passes
+    def weighted(q, k, v, rows):
+        v = jnp.repeat(v, q.shape[2] // v.shape[2], axis=2).astype("float32")
+        return jnp.einsum("bnts,bsnw->btnw", jnp.exp(scores(q, k) - rows[..., None]), v)
+
+    def forward(q, k, v):
+        rows = jax.nn.logsumexp(scores(q, k), axis=-1)
+        result = weighted(q, k, v, rows).astype(q.dtype)
+        return result, (q, k, v, rows, result)
+
+    def backward(saved, cotangent):
+        q, k, v, rows, result = saved
+        cotangent = cotangent.astype("float32")
+
+        def linearised(q, k, v):
+            totals = jnp.exp(scores(q, k) - rows[..., None]).sum(-1).mT[..., None]
+            return (cotangent * (weighted(q, k, v, rows) - totals * result)).sum()
+
+        return jax.grad(linearised, (0, 1, 2))(q, k, v)
+
+    call = jax.custom_vjp(lambda *qkv: forward(*qkv)[0])
+    call.defvjp(forward, backward)
+    return call(q, k, v)
+
+
+@pytest.fixture(autouse=True)
+def kernel_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(shortcut, "_KERNEL_PLATFORMS", ("cpu",))
+
+
+def check(model, *args, use=with_gradient, **options):
+    fast = jg.optimize_for(model, "attention", **options)
+    assert named("flash_attention", use(fast), *args)
+    agree(model, fast, *args, use=use, rtol=5e-2)
+
+
+def einsums(first, second):
+    return lambda q, k, v: jnp.einsum(second, jax.nn.softmax(jnp.einsum(first, q, k) / 3), v)
+
+
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        (causal, GROUPED),
+        (lambda x: attend(x, x, x), HALF[:1]),
+        # Equal sizes, so that only the values can show axes that are mixed up.
+        (
+            einsums("wtab,bswa->tbas", "tbas,sbax->axtb"),
+            halves((8, 8, 2, 2), (2, 8, 8, 2), (8, 2, 2, 8)),
+        ),
+        (einsums("btw,sw->bts", "bts,sx->btx"), halves((3, 4, 8), (6, 8), (6, 8))),
+    ],
+)
+def test_layouts(model, args):
+    check(model, *args)
+
+
+def test_the_backward_pass_reads_what_the_forward_pass_saved():
+    program = jax.jit(with_gradient(jg.optimize_for(causal, "attention"))).lower(*GROUPED)
+    assert program.as_text().count("stablehlo.log ") == 1  # one log-sum-exp
+
+
+@pytest.mark.parametrize("limit", [4, 2 * H])
+def test_a_batch_past_the_grid_limit_takes_several_calls(monkeypatch, limit):
+    monkeypatch.setattr(kernel, "GRID_LIMIT", limit)
+    monkeypatch.setattr(_attention.cudnn, "GRID_LIMIT", limit)
+    check(causal, *halves((7, 4, 2 * H, W), (7, 4, H, W), (7, 4, H, W)))
+
+
+def second_order(fn):
+    def slope(q, k, v):
+        return jax.grad(lambda q: (fn(q, k, v).astype("float32") ** 2).sum())(q)
+
+    return lambda *xs: (jax.jvp(fn, xs, xs), jax.jvp(slope, xs, xs), with_gradient(slope)(*xs))
+
+
+def mapped(fn):
+    def run(q, k, v):
+        both = jnp.stack([k, -k], axis=2)
+        inside = with_gradient(jax.vmap(fn, (None, 2, None)))(q, both, v)
+        return inside, jax.vmap(with_gradient(fn), (None, 2, None))(q, both, v)
+
+    return run
+
+
+def jacobians(fn):
+    def run(q, k, v):
+        def corner(v):
+            return fn(q, k, v)[0, -1, 0]
+
+        _, pull_back = jax.vjp(corner, v)
+        return jax.jacrev(corner)(v), jax.linear_transpose(pull_back, q[0, 0, 0])((v,))
+
+    return run
+
+
+@pytest.mark.parametrize("use", [second_order, mapped, jacobians])
+def test_transformations(use):
+    check(causal, *halves((2, 4, 4, W), (2, 4, 2, W), (2, 4, 2, W)), use=use)
+
+
+def test_where_the_kernel_cannot_run_the_original_operations_do(monkeypatch):
+    """The fill is finite, and the scores are below it. Only the original lets such keys through."""
+    monkeypatch.setattr(shortcut, "_KERNEL_PLATFORMS", ())
+    q, k, v = HALF
+    model = masked(lambda q: jnp.tri(T, dtype=bool), -1e9)
+    check(model, abs(q) * 1e5, abs(k) * -1e5, v, block_size=5, use=lambda fn: fn)
+
+
+def test_sharded():
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
+    q, k, v = halves((2, 4, 4, W), (2, 4, 2, W), (2, 4, 2, W))
+    q = jax.device_put(q, NamedSharding(mesh, P("data", None, "model")))
+    k = jax.device_put(k, NamedSharding(mesh, P(None, "data")))
+    check(causal, q, k, v)
+    in_shards = partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    check(causal, q, k, v, use=lambda fn: with_gradient(in_shards(fn)))
+
+
+def test_whole_arrays_on_explicit_axes():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("data",), axis_types=(AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        check(
+            attend, *jax.device_put(HALF, P()), use=lambda fn: jax.grad(lambda *xs: fn(*xs).sum())
+        )
 
 
 def masked(mask, fill=-jnp.inf):
     return lambda q, k, v: attend(q, k, v, lambda s: jnp.where(mask(q), s, fill))
-
-
-def test_causal_grouped_heads_take_the_kernel_both_ways(gpu, monkeypatch):
-    def model(q, k, v):
-        return REAL(q, k, v, is_causal=True)
-
-    passes = install_kernel(monkeypatch)
-    args = [normal(B, T, n, D, seed=i).astype(jnp.bfloat16) for i, n in enumerate((2 * H, H, H))]
-    fast = jg.optimize_for(model, "attention")
-    assert "runs through cuDNN" in notes(fast.graph(*args))
-    for platform, expected in (("cpu", set()), ("cuda", {"forward", "backward"})):
-        passes.clear()
-        jax.jit(with_gradient(fast)).trace(*args).lower(lowering_platforms=(platform,))
-        assert set(passes) == expected
-
-    def all_modes(fn):
-        def slope(q, k, v):
-            return jax.grad(lambda q: (fn(q, k, v).astype("float32") ** 2).sum())(q)
-
-        def run(*xs):
-            batched = jax.vmap(fn, (0, None, None))(jnp.stack([xs[0], -xs[0]]), *xs[1:])
-            return with_gradient(fn)(*xs), jax.jvp(slope, xs, xs), jax.jvp(fn, xs, xs), batched
-
-        return run
-
-    monkeypatch.setattr(shortcut, "_KERNEL_PLATFORMS", ("cpu",))
-    agree(model, fast, *args, use=all_modes, rtol=5e-2)
 
 
 @pytest.mark.parametrize(
@@ -92,25 +189,29 @@ def test_causal_grouped_heads_take_the_kernel_both_ways(gpu, monkeypatch):
         (lambda q, k, v: attend(q, k, v[..., :2]), "differ in width"),
         (lambda q, k, v: attend(q, k, v[0, 0]), "do not share"),
         (lambda q, k, v: attend(q, k, v.astype("float32")), "not all in bfloat16"),
+        (lambda *qkv: attend(*(x[..., :4] for x in qkv)), "4 wide"),
+        (lambda q, k, v: attend(q[:, :, :7], k, v), "both to be even"),
     ],
 )
-def test_only_standard_attention_is_offered(gpu, monkeypatch, model, expected):
-    offers = []
-    monkeypatch.setattr(
-        cudnn, "_kernel", lambda *spec: offers.append(spec[2:]) or (lambda q, *_: q)
-    )
-    monkeypatch.setattr(cudnn._kernel, "cache_clear", list, raising=False)
-    text = notes(jg.optimize_for(model, "attention").graph(*HALF))
-    assert expected in text and not offers if isinstance(expected, str) else offers == [expected]
+def test_only_standard_attention_is_offered(model, expected):
+    fast = jg.optimize_for(model, "attention")
+    offers = [eqn.params["step"].kernel for eqn in named("flash_attention", fast, *HALF)]
+    if isinstance(expected, str):
+        assert expected in notes(fast.graph(*HALF)) and not offers
+    else:
+        assert offers == [kernel.Kernel(*expected)]
 
 
-def test_a_kernel_that_is_missing_or_wrong_is_not_used(gpu, monkeypatch):
+def test_without_cudnn_only_a_gpu_gets_a_note(monkeypatch):
+    def missing(*args, **options):
+        raise RuntimeError("cuDNN is not detected.")
+
     def report(**options):
-        cudnn._kernel.cache_clear()
         return notes(jg.optimize_for(attend, "attention", block_size=4, **options).graph(*HALF))
 
     assert "cuDNN" not in report(cudnn=False)
-    if jax.default_backend() == "cpu":
-        assert "a trial raised" in (text := report()) and "at a time" in text
-    install_kernel(monkeypatch, error=0.1)
-    assert "was off by" in (text := report()) and "at a time" in text
+    monkeypatch.setattr(jax.nn, "dot_product_attention", missing)
+    monkeypatch.setattr(_attention, "_default_platform", lambda: "cpu")
+    assert "cuDNN" not in report()
+    monkeypatch.setattr(_attention, "_default_platform", lambda: "gpu")
+    assert "as it is not installed" in (text := report()) and "at a time" in text

@@ -13,8 +13,10 @@ from .._nodes import CUSTOM_DERIVATIVES, equations
 from .axes import Role, having, volume
 from .blocks import Loops, has_spans, in_blocks, plan_loops
 from .cudnn import through_cudnn
+from .kernel import is_installed
 from .prepare import with_own_masks, without_dead_readers
 from .search import Attention, Search
+from .shortcut import MIN_COMPUTE_CAPABILITY
 from .standard import as_standard
 
 _NAME = "attention"
@@ -77,7 +79,9 @@ class _Planner:
         self.notes: list[Note] = []
         self._block_size, self._take_short = block_size, take_short
         self._platform = _default_platform()
-        self._tries_cudnn = cudnn and self._platform == "gpu"
+        self._wants_cudnn = cudnn and self._platform == "gpu"
+        # A plan made on a CPU may yet be compiled for a GPU.
+        self._has_cudnn = cudnn and is_installed()
         self._dead: set[Node] = set()
         self._searches: dict[Graph, Search] = {}
         self._proposed: dict[frozenset[Node], tuple[Attention, Graph]] = {}
@@ -99,7 +103,7 @@ class _Planner:
         for node, reason in search.declined.items():
             self.leave_out(node, reason)
         for attention in search.found:
-            if self._take_short or self._tries_cudnn or self._loops(attention):
+            if self._take_short or self._wants_cudnn or self._loops(attention):
                 self._proposed[frozenset(attention.nodes)] = attention, level
                 yield attention.nodes
             else:
@@ -107,12 +111,25 @@ class _Planner:
 
     def lower(self, region: Region) -> Callable[..., Any]:
         attention, level = self._proposed[frozenset(region.nodes)]
-        if self._tries_cudnn:
-            fused = through_cudnn(attention, level, region)
-            if not isinstance(fused, Decline):
-                self.notes.append(Note(f"Region {region.name} runs through cuDNN."))
-                return fused
+        function, how = self._without_cudnn(attention, level, region)
+        fused: Callable[..., Any] | Decline = Decline("it is not installed")
+        if self._has_cudnn:
+            fused = through_cudnn(attention, level, region, function)
+        if not isinstance(fused, Decline):
+            function = fused
+            how = (
+                "runs through cuDNN on NVIDIA GPUs of compute capability "
+                f"{MIN_COMPUTE_CAPABILITY} or more. Elsewhere it {how}"
+            )
+        elif self._has_cudnn or self._wants_cudnn:
             self.notes.append(Note(f"Region {region.name} cannot use cuDNN, as {fused.reason}."))
+        self.notes.append(Note(f"Region {region.name} {how}."))
+        return function
+
+    def _without_cudnn(
+        self, attention: Attention, level: Graph, region: Region
+    ) -> tuple[Callable[..., Any], str]:
+        """The region's replacement, and what a note says of it."""
         loops = self._loops(attention)
         keys = volume(having(Role.KEY, attention.axes))
         rows = volume(attention.axes) // keys
@@ -130,8 +147,7 @@ class _Planner:
             how += ", and skips most of those that its causal mask hides" * is_causal
         else:
             how = f"runs as written, as {rows:,} rows of {keys:,} scores are too few for blocks"
-        self.notes.append(Note(f"Region {region.name} {how}."))
-        return in_blocks(attention, loops, region, is_causal=is_causal) if loops else region
+        return in_blocks(attention, loops, region, is_causal=is_causal) if loops else region, how
 
     def _search(self, level: Graph) -> Search:
         if level not in self._searches:

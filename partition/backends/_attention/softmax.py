@@ -1,5 +1,8 @@
 """Recognising terms that are exactly a softmax, for which there are faster ways."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from .terms import Term, constant
@@ -14,8 +17,13 @@ def bare(term: Term, *, casts: bool) -> Term:
     return term
 
 
-def logits_of(weights: Term, *, casts: bool) -> Term | None:
-    """`x`, if the weights are `exp(x - max(x))` over its sum, along the keys."""
+def logits_of(
+    weights: Term, *, casts: bool, scalar: Callable[[Term], Any] = constant
+) -> Term | None:
+    """`x`, if the weights are `exp(x - max(x))` over its sum, along the keys.
+
+    `scalar` reads the constant that fills a term.
+    """
 
     def parts(term: Term | None, op: str, count: int) -> list[Term] | list[None]:
         if term is None or term.op != op or len(term.operands) != count:
@@ -29,7 +37,7 @@ def logits_of(weights: Term, *, casts: bool) -> Term | None:
     logits, top = parts(parts(exponential, "exp", 1)[0], "sub", 2)
     top = parts(top, "stop_gradient", 1)[0] or top
     floor, above = parts(top, "max", 2)
-    if floor and constant(floor) == -np.inf:
+    if floor and scalar(floor) == -np.inf:
         top = above
     is_normalised = parts(total, "reduce_sum", 1) == [exponential]
     return logits if is_normalised and parts(top, "reduce_max", 1) == [logits] else None

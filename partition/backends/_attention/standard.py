@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxgraph._core import Graph
+from jaxgraph._core import Graph, Node
 
 from ... import Decline
-from .._nodes import ELEMENTWISE, rebind
+from .._nodes import ELEMENTWISE
 from .axes import Axis, Role, flat, having
 from .search import Attention
 from .softmax import bare, logits_of
@@ -35,7 +36,7 @@ class Standard(NamedTuple):
 def as_standard(attention: Attention, level: Graph) -> Standard | Decline:
     side = attention.side
     weights, value = attention.result.operands[side], attention.result.operands[1 - side]
-    if (term := logits_of(weights, casts=True)) is None:
+    if (term := logits_of(weights, casts=True, scalar=partial(_scalar, level=level))) is None:
         return Decline("its weights are more than a plain softmax")
     scale, is_causal = 1.0, False
     if term.op == "select_n" and len(term.operands) == 3:
@@ -84,7 +85,7 @@ def _is_causal(mask: Term, is_inverted: bool, axes: Sequence[Axis], level: Graph
             if query in axes:
                 rest = tuple(axis for axis in axes if axis != query)
                 tiles[term] = Tile(jnp.take(array, row, axes.index(query)), rest)
-        kept = Block(tiles, {}).tile(mask).spread(keys, {}).array != is_inverted
+        kept = Block(tiles, {}, _off_mesh).tile(mask).spread(keys, {}).array != is_inverted
         return jnp.all(kept == (jnp.arange(key.size) <= row))
 
     def agrees(given: dict[Term, Tile]) -> Any:  # a row at a time, so that it is never whole
@@ -97,7 +98,7 @@ def _scalar(term: Term, level: Graph) -> float:
     """The constant that fills the term's array, or NaN."""
 
     def read(given: dict[Term, Tile]) -> Any:
-        tile = Block(given, {}).tile(term)
+        tile = Block(given, {}, _off_mesh).tile(term)
         return math.nan if tile.axes else tile.array
 
     value = constant(term)
@@ -109,7 +110,7 @@ def _measure(term: Term, level: Graph, function: Any) -> Any:
     """The function of the term's sources, computed now. None unless they are constant."""
     terms = walk([term])
     needed = {x.value for x in terms if x.kind == "input"}
-    if term.has_scores or not jax.sharding.get_abstract_mesh().empty:
+    if term.has_scores:
         return None
     nodes = []
     for node in reversed(level.nodes):
@@ -127,15 +128,30 @@ def _measure(term: Term, level: Graph, function: Any) -> Any:
         values = dict(zip(region.constants, constants, strict=True))
         for node in reversed(nodes):
             operands = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
-            values.update(zip(node.outputs, rebind(node, operands), strict=True))
-        return function(sources(terms, values))
+            values.update(zip(node.outputs, _off_mesh(node, operands), strict=True))
+        return function(sources(terms, values, _off_mesh))
 
-    # The caller may be tracing, but this run is real.
-    with (
-        jax.core.eval_context(),
-        jax.disable_jit(False),
-        jax.debug_infs(False),
-        jax.debug_nans(False),
-        jax.transfer_guard("allow"),
-    ):
-        return jax.jit(run)(list(region.constants.values())).item()
+    def compute(x64: bool) -> Any:
+        with (
+            jax.enable_x64(x64),
+            jax.disable_jit(False),
+            jax.debug_infs(False),
+            jax.debug_nans(False),
+            jax.transfer_guard("allow"),
+        ):
+            return jax.jit(run)(list(region.constants.values())).item()
+
+    # This run is real, while the caller may be tracing on a mesh of devices that are absent.
+    # Only another thread can leave a mesh from inside `shard_map`.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(compute, jax.enable_x64.value).result()
+
+
+def _off_mesh(node: Node, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """The node's results on one device, whatever mesh it was traced on."""
+    if node.op == "pvary":
+        return operands
+    primitive = node.eqn.primitive
+    unplaced = {key: None for key in ("sharding", "out_sharding") if key in node.params}
+    result = primitive.bind(*operands, **(node.eqn.params | unplaced | changes))
+    return result if primitive.multiple_results else [result]

@@ -1,7 +1,7 @@
 """Computing terms on one block of queries, with the graph's own operations and parameters."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,6 +10,9 @@ from .._nodes import rebind, shape_of
 from .axes import Axis, Layout, Role, flat, having
 from .softmax import logits_of
 from .terms import Term, constant
+
+# Runs a node on other operands, as `rebind` does.
+Bind: TypeAlias = Callable[..., Sequence[Any]]
 
 
 class Tile(NamedTuple):
@@ -34,7 +37,9 @@ class Tile(NamedTuple):
         return self.array.transpose([self.axes.index(x) for x in flat(layout)]).reshape(shape)
 
 
-def sources(terms: Iterable[Term], values: Mapping[Any, Any]) -> dict[Term, Tile]:
+def sources(
+    terms: Iterable[Term], values: Mapping[Any, Any], bind: Bind = rebind
+) -> dict[Term, Tile]:
     """The whole array of each term that a block only takes a part of."""
     tiles = {}
     for term in terms:
@@ -43,17 +48,17 @@ def sources(terms: Iterable[Term], values: Mapping[Any, Any]) -> dict[Term, Tile
         elif term.kind == "literal" and term.layout:
             tiles[term] = Tile.of(term.value.val, term.layout)
         elif term.kind == "count":
-            tiles[term] = _count(term)
+            tiles[term] = _count(term, bind)
     return tiles
 
 
-def _count(term: Term) -> Tile:
+def _count(term: Term, bind: Bind) -> Tile:
     """An array that changes along one dimension only, as a vector."""
     assert term.node
     dim = term.node.params["axis" if term.operands else "dimension"]
     length, dtype = shape_of(term.value)[dim], term.value.aval.dtype
     if term.operands:
-        (vector,) = rebind(term.node, [jnp.full(length, constant(term.operands[0]), dtype)], axis=0)
+        (vector,) = bind(term.node, [jnp.full(length, constant(term.operands[0]), dtype)], axis=0)
     else:
         vector = lax.iota(dtype, length)
     return Tile.of(vector, term.layout[dim : dim + 1])
@@ -62,8 +67,10 @@ def _count(term: Term) -> Tile:
 class Block:
     """Computes terms on demand. `sizes` has the axes that it holds only a part of."""
 
-    def __init__(self, given: Mapping[Term, Tile], sizes: Mapping[Axis, int]) -> None:
-        self._tiles, self._sizes = dict(given), sizes
+    def __init__(
+        self, given: Mapping[Term, Tile], sizes: Mapping[Axis, int], bind: Bind = rebind
+    ) -> None:
+        self._tiles, self._sizes, self._bind = dict(given), sizes, bind
 
     def tile(self, term: Term) -> Tile:
         if term not in self._tiles:
@@ -81,7 +88,7 @@ class Block:
         axes = tuple(sorted({*term.along, *(axis for tile in operands for axis in tile.axes)}))
         arrays = [tile.spread(axes, self._sizes).array if axes else tile.array for tile in operands]
         if term.row is None:
-            return Tile(rebind(term.node, arrays)[0], axes)
+            return Tile(self._bind(term.node, arrays)[0], axes)
         result = term.row.apply(tuple(range(len(axes) - len(term.along), len(axes))), *arrays)
         return Tile(result, axes[: result.ndim])
 
