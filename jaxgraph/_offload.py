@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from ._core import Region
 from ._core.replacement import trace_replacement
 from ._jax.equations import bind_inputs, evaluate, visible_effects
-from ._jax.tracing import batched_outputs, default_platform, jvp_keeping_zeros
+from ._jax.tracing import batched_outputs, default_platform, is_debugging_numbers, jvp_keeping_zeros
 from ._transform import Pass, transform
 
 
@@ -90,6 +90,9 @@ class _Original:
 
 
 def _run(*args: Any, implementation: ClosedJaxpr, original: _Original) -> Any:
+    # JAX looks for the first NaN one operation at a time, and an implementation is one operation.
+    if is_debugging_numbers():
+        return original.run(*args)
     return evaluate(original.choose(implementation, [default_platform()]), *args)
 
 

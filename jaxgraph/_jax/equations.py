@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax.core import eval_jaxpr
+from jax.core import Tracer, eval_jaxpr
 from jax.extend import source_info_util
 from jax.extend.core import (
     ClosedJaxpr,
@@ -15,6 +15,7 @@ from jax.extend.core import (
     Var,
 )
 
+from .tracing import is_debugging_numbers, is_staging
 from .types import Value, as_array, is_ref
 
 _DEBUG_INFO = DebugInfo("jaxgraph", "graph", None, None)
@@ -31,8 +32,28 @@ def replay(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 def evaluate(closed: ClosedJaxpr, *args: Any) -> list[Any]:
     """Run a jaxpr. Literal and constant outputs come back as arrays too."""
-    outputs = eval_jaxpr(closed.jaxpr, closed.consts, *args)
+    if is_debugging_numbers() and not is_staging():
+        outputs = _evaluate_unfused(closed.jaxpr, closed.consts, args)
+    else:
+        outputs = eval_jaxpr(closed.jaxpr, closed.consts, *args)
     return [as_array(x, aval) for x, aval in zip(outputs, closed.out_avals, strict=True)]
+
+
+def _evaluate_unfused(jaxpr: Jaxpr, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """JAX cannot look for a NaN inside a bare `jit` equation, and raises an internal error."""
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *args), strict=True))
+
+    def read(wanted: Iterable[Value]) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in wanted]
+
+    for eqn in jaxpr.eqns:
+        operands = read(eqn.invars)
+        body = eqn.params.get("jaxpr") if eqn.primitive.name == "jit" else None
+        if not any(isinstance(x, Tracer) for x in operands):
+            body = body or eqn.params.get("call_jaxpr")
+        results = evaluate(body, *operands) if body else replay(eqn, operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
 
 
 def _ref_of(effect: Effect) -> Var | None:

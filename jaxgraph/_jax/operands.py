@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from .bodies import bodies_of, close
 from .types import Value
@@ -15,6 +15,15 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return invariants, int(eqn.params["num_carry"])
     _, carried, _ = eqn.params["ft_in"].unpack()
     return invariants, len(carried)
+
+
+def carried_inputs(eqn: JaxprEqn, body: Jaxpr) -> list[Var]:
+    """The inputs of a loop's body or condition that take the first results of the last run."""
+    if eqn.primitive.name == "scan":
+        invariants, carried = scan_counts(eqn)
+        return body.invars[invariants : invariants + carried]
+    is_while = eqn.primitive.name == "while"
+    return body.invars[len(body.invars) - len(eqn.outvars) :] if is_while else []
 
 
 def is_plain_cond(eqn: JaxprEqn) -> bool:

@@ -23,6 +23,11 @@ def trace_context() -> Hashable:
     return jax.tree.structure(_fresh_token.eval_shape())
 
 
+def is_debugging_numbers() -> bool:
+    """Whether JAX raises at the first NaN or infinity."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
 def is_staging() -> bool:
     """Whether operations are being gathered into one program, as under jit but not plain grad."""
     return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)

@@ -12,9 +12,10 @@ from jax.experimental import io_callback
 
 import jaxgraph as jg
 from jaxgraph import partition
+from jaxgraph._analysis.samples import TAME, samples
 from jaxgraph.partition import backends
 from jaxgraph.partition.backends import _channels_last
-from jaxgraph.partition.backends._auto import inputs, race, trial
+from jaxgraph.partition.backends._auto import race, trial
 
 from .checks import agree, conv, normal, notes, with_gradient
 
@@ -219,5 +220,6 @@ def test_made_up_inputs_suit_a_deep_model_with_ids_masks_variances_and_keys():
     args = normal(5, 64), np.zeros(9, int), np.ones(9, bool), normal(40, 64, 64), normal(40, 64)
     graph = jg.trace(fn, *args, jax.random.key(0))
     run = jax.jit(graph)
-    result = next(y for y in (run(*a) for a in inputs.attempts(graph)) if np.isfinite(y).all())
+    attempts = samples(graph, graph.inputs, TAME)
+    result = next(y for y in (run(*a) for a in attempts) if np.isfinite(y).all())
     assert 1e-3 < result.std() < 1e6

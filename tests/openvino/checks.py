@@ -22,9 +22,9 @@ def spy(method):
         yield calls
 
 
-def on_engine(fn, *args, fallback=False, rtol=1e-5, atol=1e-7, precision="f32"):
+def on_engine(fn, *args, fallback=False, rtol=1e-5, atol=1e-7, precision="f32", check=False):
     """`fn` is one region and agrees with JAX. `fallback=None` lets XLA recompute or not."""
-    fast = jg.optimize_for(fn, "openvino", precision=precision)
+    fast = jg.optimize_for(fn, "openvino", precision=precision, check=check)
     graph = fast.graph(*args)
     assert len(graph.nodes) == len(graph.regions) == 1, graph.report()
     with spy("_run_on_xla") as recomputed:

@@ -246,4 +246,4 @@ jaxgraph.optimize_for(abs, "openvino")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["imported", "opt-out: 1"]
-    assert 'pip install "jaxgraph[openvino]"' in done.stderr
+    assert 'pip install "openvino>=2026.5"' in done.stderr

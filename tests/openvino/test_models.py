@@ -181,9 +181,9 @@ def hand_written_attention():
 def test_model_is_one_region(build):
     keras.utils.set_random_seed(0)
     fn, x = build()
-    on_engine(lambda x: fn(x), x, rtol=1e-4)
+    on_engine(lambda x: fn(x), x, rtol=1e-4, check=True)
     low = jg.optimize_for(lambda x: fn(x), "openvino", precision="bf16")
-    assert low.graph(x).regions
+    assert low.graph(x).regions and "disagrees" not in low.graph(x).report()
     jg.verify(jax.jit(lambda x: fn(x)), low, x, rtol=3e-2)
 
 

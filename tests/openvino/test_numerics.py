@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxgraph as jg
-
 from .checks import left_to_xla, normal, on_engine
 
 LOWEST = np.finfo(np.float32).min
@@ -65,31 +63,3 @@ def test_bf16_keeps_the_lowest_float_finite():
         return jax.nn.softmax(x @ x.T + (1 - keep.astype(x.dtype)) * LOWEST) @ x
 
     on_engine(fn, normal(6, 6), np.tri(6, k=-1, dtype=np.int32), precision="bf16", rtol=3e-2)
-
-
-@pytest.mark.parametrize(
-    "features",
-    [
-        lambda ids: normal(4000, 8)[ids.astype(int)],
-        lambda ids: jnp.sin(jnp.matmul(ids[:, None], normal(1, 8), precision="highest")),
-        lambda ids: jnp.cos(ids[:, None] * normal(8)),
-    ],
-)
-def test_bf16_does_not_round_ids_or_angles(features):
-    def fn(ids):
-        return features(ids) @ normal(8, 8)
-
-    ids = np.arange(3000, 3064, dtype=np.float32)
-    fast = jg.optimize_for(fn, "openvino", precision="bf16")
-    assert any(node.op == "dot_general" for node in fast.graph(ids).regions[-1].nodes)
-    assert "stay in XLA" in fast.graph(ids).report()
-    jg.verify(fn, fast, ids, rtol=2e-2)
-
-
-@pytest.mark.parametrize("capable", [False, True])
-def test_bf16_on_a_cpu_without_it_gets_a_note(capable, monkeypatch):
-    monkeypatch.setattr(
-        "jaxgraph.partition.backends._openvino.advice.has_bfloat16", lambda: capable
-    )
-    report = jg.optimize_for(jnp.tanh, "openvino", precision="bf16").graph(normal(4)).report()
-    assert ("no bfloat16 instructions" in report) != capable

@@ -9,7 +9,9 @@ from ... import split
 
 _OPENVINO_BF16 = "openvino in bf16"
 _OPTIONS: dict[str, dict[str, Any]] = {
-    _OPENVINO_BF16: {"precision": "bf16"},
+    # Each candidate is checked as a whole.
+    "openvino": {"check": False},
+    _OPENVINO_BF16: {"precision": "bf16", "check": False},
     "attention": {"take_short": False},  # A short one would only race against itself.
 }
 # In order of preference, for ties. OpenVINO picks its own layout, but holds all of attention's

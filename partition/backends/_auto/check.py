@@ -4,25 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
+from jaxgraph._analysis.samples import is_inexact
 from jaxgraph._errors import MismatchError
 from jaxgraph._verify import verify
 
 _EXACT_RTOL, _ROUNDED_RTOL = 1e-4, 2e-2
 # A gradient that should be zero is rounding noise, up to this share of the largest result.
 _NOISE_FLOOR = 1e-3
-
-
-def is_telling(results: Sequence[Any]) -> bool:
-    """False if a result is NaN or wholly infinite, which anything wrong could match."""
-    arrays = [np.asarray(x) for x in results if is_inexact(x) and x.size]
-    return all(np.isfinite(x).any() and not np.isnan(x).any() for x in arrays)
-
-
-def is_inexact(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
 def compare(

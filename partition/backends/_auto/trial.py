@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxgraph._analysis import samples
 from jaxgraph._core import Graph
 from jaxgraph._errors import MismatchError
 
-from . import check, inputs
+from . import check
 from .candidates import Candidate, candidates, summary
 from .race import race
 from .safety import hazard
@@ -89,14 +90,14 @@ def _reference(
 ) -> tuple[Callable[..., Any], tuple[Any, Any], list[Any]]:
     """XLA's compiled run, inputs on which it gives results worth comparing, and those results."""
     plain = _workload(graph, varying)
-    floats = [value.aval for value in graph.outputs if check.is_inexact(value.aval)]
-    cotangents = [] if varying is None else inputs.cotangents(floats)
-    for arrays in inputs.attempts(graph):
+    floats = [value.aval for value in graph.outputs if samples.is_inexact(value.aval)]
+    cotangents = [] if varying is None else jax.device_put(samples.cotangents(floats))
+    for arrays in map(jax.device_put, samples.samples(graph, graph.inputs, samples.TAME)):
         if varying is not None:  # A custom derivative may hold what its function does not.
             for eqn in plain.trace(arrays, cotangents).jaxpr.eqns:
                 if reason := hazard(eqn):
                     raise _CannotMeasure(f"in its derivative {reason}")
-        if check.is_telling(results := plain(arrays, cotangents)):
+        if samples.is_telling(results := plain(arrays, cotangents)):
             return plain, (arrays, cotangents), results
     raise _CannotMeasure("made-up inputs give NaN or infinity, so no result can be checked")
 
@@ -108,7 +109,7 @@ def _workload(graph: Graph, varying: Sequence[bool] | None) -> Any:
 
         def floats(varied: dict[int, Any]) -> list[Any]:
             results = graph(*(varied.get(i, array) for i, array in enumerate(arrays)))
-            return list(filter(check.is_inexact, results))
+            return list(filter(samples.is_inexact, results))
 
         results, pull_back = jax.vjp(floats, {i: x for i, x in enumerate(arrays) if varying[i]})
         return [*results, *pull_back(cotangents)[0].values()]

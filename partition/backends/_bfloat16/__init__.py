@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
+from jaxgraph._analysis.precision import Float32Needs
 from jaxgraph._core import Graph, Node, Note, Region
 
-from ... import Backend, split
+from ... import Backend, Decline, split
 from .._nodes import (
     CONVOLUTION,
     PRODUCTS,
@@ -31,17 +32,22 @@ _OPEN_BACKENDS = ("attention", "channels_last")
 
 
 def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
-    result = _round_products(_reach_into_regions(graph), dedup_subgraph)
+    reached = _reach_into_regions(graph)
+    result = _round_products(reached, Float32Needs.of(reached), dedup_subgraph)
     if result.nodes == graph.nodes and result.notes == graph.notes:
         return graph.with_notes(Note(f"Backend {_NAME!r} found no product left to take."))
     return result
 
 
-def _round_products(graph: Graph, dedup_subgraph: bool = True) -> Graph:
-    views = frozen_views(graph, [n for n in graph.walk() if n.op in PRODUCTS and select(n)])
+def _round_products(graph: Graph, needs: Float32Needs, dedup_subgraph: bool = True) -> Graph:
+    def may_round(node: Node) -> bool | Decline:
+        verdict = select(node)
+        return Decline(needs.reason(node)) if verdict and node in needs.nodes else verdict
+
+    views = frozen_views(graph, [n for n in graph.walk() if n.op in PRODUCTS and may_round(n)])
     backend = Backend(
         _NAME,
-        lambda node: node in views or select(node),
+        lambda node: node in views or may_round(node),
         lower=_lower,
         connected=True,
         differentiable=True,
@@ -53,9 +59,11 @@ def _round_products(graph: Graph, dedup_subgraph: bool = True) -> Graph:
 def _reach_into_regions(graph: Graph) -> Graph:
     replacements: dict[Region, Callable[..., Any]] = {}
     notes: list[Note] = []
+    needs = Float32Needs.of(graph)
     for call in graph.walk():
         if (region := call.region) and region.backend in _OPEN_BACKENDS:
-            inner = _round_products(closed_graph(region, partial(_run_call, call)))
+            inner = closed_graph(region, partial(_run_call, call))
+            inner = _round_products(inner, Float32Needs.of(inner, needs.among(call.outputs)))
             notes += inner.notes
             if count := sum(node.op in PRODUCTS for r in inner.regions for node in r.nodes):
                 replacements[region] = stand_in(region, inner)

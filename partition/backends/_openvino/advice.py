@@ -1,18 +1,42 @@
 """Notes on how to get more out of the engine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Literal
 
-from jaxgraph._core import Graph, Note, Region
-
-from .engine import has_bfloat16
-from .sensitive import constant_values, is_sensitive
+from jaxgraph._core import Graph, Node, Note, Region
 
 _VIEWS = ("transpose", "reshape", "broadcast_in_dim", "squeeze", "convert_element_type", "rev")
 
+NO_BFLOAT16 = Note(
+    "This CPU has no bfloat16 instructions, and emulating them is slow, so precision='bf16' "
+    "computes in float32 here."
+)
 
-def advise(graph: Graph, *, precision: str = "f32") -> Graph:
+
+def kept_in_float32(kept: Sequence[tuple[Node, str]], products: int) -> Note:
+    """`kept` has the matmuls and convolutions that are not rounded, each with the reason."""
+    if not kept:
+        return Note(
+            "With precision='bf16', angles, roundings and indices stay in XLA or in a float32 "
+            "region, with all that feeds them."
+        )
+    node, reason = kept[-1]
+    return Note(
+        f"With precision='bf16', {len(kept)} of {products} matmuls and convolutions stay in "
+        f"float32. The last is {node}: {reason}."
+    )
+
+
+def unchecked(region: Region) -> Note:
+    return Note(
+        f"OpenVINO was not compared with XLA on {region}: all made-up inputs gave a NaN or an "
+        "infinity on the way. Compare them on your own inputs, with jg.verify."
+    )
+
+
+def advise(graph: Graph) -> Graph:
     regions = [region for region in graph.regions if region.backend == "openvino"]
     calls = {node.region: node for node in graph.walk()}
     notes = [
@@ -25,17 +49,6 @@ def advise(graph: Graph, *, precision: str = "f32") -> Graph:
         for region in regions
         if (count := _unfrozen_weights(region))
     ]
-    if precision == "bf16" and any(map(is_sensitive, graph.walk())):
-        notes.append(
-            Note(
-                "With precision='bf16', rounding, conversion to integers, sin, cos, tan and "
-                "products with precision='highest' stay in XLA, to keep their float32 operands."
-            )
-        )
-    if precision == "bf16" and regions and not has_bfloat16():
-        notes.append(
-            Note("This CPU has no bfloat16 instructions, so precision='bf16' makes nothing faster.")
-        )
     if len(regions) > 1:
         notes.append(
             Note(
@@ -49,13 +62,13 @@ def advise(graph: Graph, *, precision: str = "f32") -> Graph:
 def _unfrozen_weights(region: Region) -> int:
     """How many inputs go, as they are, into a product with nothing frozen on its other side."""
     origin: dict[Any, Any] = {value: value for value in region.inputs}
-    frozen = constant_values(region)
+    frozen = set(region.constants)
     weights = set()
     for node in region.nodes:
         operands = [value for value in node.inputs if not isinstance(value, Literal)]
         if frozen.issuperset(operands):
-            continue
-        if node.op in _VIEWS and operands[0] in origin:
+            frozen.update(node.outputs)
+        elif node.op in _VIEWS and operands[0] in origin:
             origin[node.outputs[0]] = origin[operands[0]]
         elif node.op in ("dot_general", "conv_general_dilated") and frozen.isdisjoint(operands):
             weights.update([origin[value] for value in operands if value in origin][-1:])

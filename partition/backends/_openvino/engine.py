@@ -2,20 +2,25 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Var
 from numpy.typing import NDArray
 
-from jaxgraph._core import Graph, Region
+from jaxgraph._core import Region
 
 from . import xla
+from .constants import hide_constants
+from .hazards import fence_hazards
 from .library import ov
-from .support import ENGINE_TYPES, without_wrappers
+from .program import Program
+from .support import ENGINE_TYPES
 from .translate import Translation
 
 _log = logging.getLogger("jaxgraph")
@@ -33,37 +38,49 @@ def has_bfloat16() -> bool:
 class Engine:
     """A function that stands in for the region."""
 
-    def __init__(self, region: Region, precision: str) -> None:
+    def __init__(self, region: Region, precision: str, program: Program | None = None) -> None:
         self._name = str(region)
-        self._graph = graph = without_wrappers(Graph.from_jaxpr(region.jaxpr))
-        frozen = dict(zip(graph.jaxpr.jaxpr.constvars, graph.jaxpr.consts, strict=True))
-        for slot, value in zip(graph.inputs, region.inputs, strict=True):
-            if value in region.constants:
-                frozen[slot] = region.constants[value]
-        self._frozen = {var: np.asarray(array) for var, array in frozen.items()}
-        translation = xla.apart(lambda: Translation(graph, self._frozen, precision))
+        self._program = program = program or Program(region)
+        translation = xla.apart(lambda: Translation(program.graph, program.frozen, precision))
         self._inputs, self._outputs = translation.inputs, translation.outputs
         self._result_types, self._is_guarded = translation.result_types, translation.is_guarded
+        self._has_warned = False
         # A request serves one call at a time, and XLA may make several at once.
         self._idle_requests: list[Any] = []
         if self._result_types:
-            settings = {
-                # Left alone, OpenVINO picks bf16 on any CPU that has it.
-                "INFERENCE_PRECISION_HINT": precision,
-                "PERFORMANCE_HINT": "LATENCY",
-                # It shares the cores with XLA, and runs on XLA's threads.
-                "ENABLE_CPU_PINNING": False,
-            }
-            self._compiled = _core().compile_model(translation.model(), "CPU", settings)
-            self._idle_requests.append(self._compiled.create_infer_request())
+            self._compile(translation.model(), precision)
+
+    def _compile(self, model: Any, precision: str) -> None:
+        settings = {
+            # Left alone, OpenVINO picks bf16 on any CPU that has it.
+            "INFERENCE_PRECISION_HINT": precision,
+            "PERFORMANCE_HINT": "LATENCY",
+            # It shares the cores with XLA, and runs on XLA's threads.
+            "ENABLE_CPU_PINNING": False,
+        }
+        fence_hazards(model)
+        self._hidden = hide_constants(model, keep_order=precision == "f32")
+        self._compiled = _core().compile_model(model, "CPU", settings)
+        self._idle_requests.append(self._new_request())
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
-        given = dict(zip(self._graph.inputs, inputs, strict=True))
-        operands = [given[var].astype(ENGINE_TYPES[given[var].dtype]) for var in self._inputs]
-        results = self._call_engine(operands) if self._result_types else []
-        types: list[Any] = [value.aval for value in self._graph.outputs]
+        operands = self._operands(dict(zip(self._program.graph.inputs, inputs, strict=True)))
+        return self._as_outputs(jnp, self._call_engine(operands) if self._result_types else [])
+
+    def outputs(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
+        """The engine's own answer for the inputs that are not frozen, or None if it has none."""
+        operands = self._operands(dict(zip(self._program.inputs, inputs, strict=True)))
+        results = [np.empty(result.shape, result.dtype) for result in self._result_types]
+        trusted = not results or np.isfinite(self._infer(operands, results)).all()
+        return self._as_outputs(np, results) if trusted else None
+
+    def _operands(self, given: Mapping[Var, Any]) -> list[Any]:
+        return [given[var].astype(ENGINE_TYPES[given[var].dtype]) for var in self._inputs]
+
+    def _as_outputs(self, xp: ModuleType, results: Sequence[Any]) -> list[Any]:
+        types: list[Any] = [value.aval for value in self._program.graph.outputs]
         return [
-            jnp.broadcast_to(results[x] if isinstance(x, int) else x, aval.shape).astype(aval.dtype)
+            xp.broadcast_to(results[x] if isinstance(x, int) else x, aval.shape).astype(aval.dtype)
             for x, aval in zip(self._outputs, types, strict=True)
         ]
 
@@ -74,10 +91,15 @@ class Engine:
         return buffer_callback(callback, self._result_types)(*operands)
 
     def _run(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
+        if not np.isfinite(self._infer(inputs, results)).all():
+            xla.apart(lambda: self._run_on_xla(inputs, results))
+
+    def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> NDArray[Any]:
+        """Fill in the results, and return the sums of what is watched."""
         try:
             request = self._idle_requests.pop()
         except IndexError:
-            request = self._compiled.create_infer_request()
+            request = self._new_request()
         # Once simplified, a result may be an input or another result. They then share the buffer
         # that was set last, so inputs go last, and a result that landed elsewhere is copied.
         for position, array in enumerate(results):
@@ -88,34 +110,28 @@ class Engine:
         for array, actual in zip(results, written, strict=False):
             if not np.may_share_memory(array, actual):
                 array[...] = actual
-        trusted = not self._is_guarded or np.isfinite(written[-1]).all()
+        watched = written[-1].copy() if self._is_guarded else np.zeros(0)
         self._idle_requests.append(request)
-        if not trusted:
-            xla.apart(lambda: self._run_on_xla(inputs, results))
+        return watched
+
+    def _new_request(self) -> Any:
+        request = self._compiled.create_infer_request()
+        for position, array in enumerate(self._hidden, len(self._inputs)):
+            request.set_input_tensor(position, ov.Tensor(array, shared_memory=True))
+        return request
 
     def _run_on_xla(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
-        for source, array in zip(self._outputs, self._original(*inputs), strict=True):
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A NaN, an infinity or a very large integer reached an operation that OpenVINO "
+                "gets wrong for such values, in %s. XLA recomputes each call in which that "
+                "happens, so those calls are right but slow.",
+                self._name,
+            )
+        outputs = self._program.recompute(self._inputs, inputs)
+        for source, array in zip(self._outputs, outputs, strict=True):
             if isinstance(source, int):
                 # A result leaves out the axes along which the output only repeats.
                 kept = tuple(slice(size) for size in results[source].shape)
                 results[source][...] = np.asarray(array)[kept]
-
-    @functools.cached_property
-    def _original(self) -> Any:
-        _log.warning(
-            "A NaN, an infinity or a very large integer reached an operation that OpenVINO gets "
-            "wrong for such values, in %s. XLA recomputes each call in which that happens, so "
-            "those calls are right but slow.",
-            self._name,
-        )
-        graph, frozen = self._graph, self._frozen
-        variables: list[Any] = self._inputs
-
-        @jax.jit
-        def original(*inputs: jax.Array) -> list[Any]:
-            given = {
-                var: x.astype(var.aval.dtype) for var, x in zip(variables, inputs, strict=True)
-            }
-            return xla.evaluate(graph, frozen, given)
-
-        return original

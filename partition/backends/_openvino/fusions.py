@@ -1,7 +1,7 @@
 """Spotting the runs of nodes for which the engine has one kernel."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,14 @@ from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node
 
-from .library import Tensor
-from .rules import RULES, Rule, fused
-from .rules.tensors import constant
+from .rules import IDENTITIES, RULES, Rule, fused
 
 Value = Var | Literal
 
-_IN_FORMULAS = (0.044715, 1 / 6, 0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 1, 2**0.5, 2, 3, 6)
+# The kernels are exact to a share of their largest result, not of each. These operations would
+# magnify the error of the smallest, and those after them pass it on.
+_MAGNIFYING = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}
+_SCALING = (*IDENTITIES, "mul", "div", "neg", "abs", "sqrt", "max", "min", "reduce_min")
 
 
 class Step(NamedTuple):
@@ -39,18 +40,33 @@ class Fusions:
     def live_steps(self) -> list[Step]:
         """The steps that the outputs need, in order."""
         needed = set(_variables(self._graph.outputs))
+        magnified: set[Var] = set()
         steps = []
         for node in reversed(self._graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                fusable = node.outputs[0] not in self._constant
-                step = (
-                    (self._softmax(node) or self._gelu(node) or self._no_bound(node))
-                    if fusable
-                    else None
-                )
-                steps.append(step or Step(node, RULES[node.op], node.inputs, node.params))
-                needed.update(_variables(steps[-1].inputs))
+            if needed.isdisjoint(node.outputs):
+                continue
+            is_magnified = not magnified.isdisjoint(node.outputs)
+            step = Step(node, RULES[node.op], node.inputs, node.params)
+            if node.outputs[0] not in self._constant:
+                step = self._no_bound(node) or (not is_magnified and self._kernel(node)) or step
+            steps.append(step)
+            needed.update(_variables(step.inputs))
+            if is_magnified and (node.op in _SCALING or step.rule.kinds is None):
+                magnified.update(_variables(step.inputs))
+            elif node.op == "integer_pow" and node.params["y"] < 0:
+                magnified.update(_variables(step.inputs))
+            elif step.rule is RULES[node.op] and node.op in _MAGNIFYING:
+                magnified.update(_variables([node.inputs[_MAGNIFYING[node.op]]]))
         return steps[::-1]
+
+    def _kernel(self, node: Node) -> Step | None:
+        if node.op not in ("mul", "div"):
+            return None
+        scale, factors = self._product(node.outputs[0])
+        for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+            if _shape(x) == _shape(node.outputs[0]) and (rule := self._activation(scale, x, gate)):
+                return Step(node, rule, (x,), {})
+        return self._softmax(node)
 
     def _softmax(self, node: Node) -> Step | None:
         """exp(x - max(x)) / sum(exp(x - max(x))), along one axis."""
@@ -63,22 +79,37 @@ class Fusions:
                 return Step(node, fused.SOFTMAX, (x,), {"axis": axes[0]})
         return None
 
-    def _gelu(self, node: Node) -> Step | None:
-        """x * erfc(-x / sqrt(2)) / 2, or the same with 1 + erf, in any order."""
-        if node.op not in ("mul", "div"):
+    def _activation(self, scale: float, x: Value, gate: Value) -> Rule | None:
+        """The kernel for scale * x * gate."""
+        if scale == 1 and (logistic := self._made_by(gate, "logistic")):
+            return fused.SWISH if logistic.inputs[0] is x else None
+        if _is_close(scale, 1 / 6):
+            floored = self._beside(self._made_by(gate, "min"), 6.0)
+            shifted = self._beside(self._made_by(floored, "max"), 0.0)
+            is_hard_swish = self._beside(self._made_by(shifted, "add"), 3.0) is x
+            return fused.HARD_SWISH if is_hard_swish else None
+        if scale != 0.5:
             return None
-        scale, factors = self._product(node.outputs[0])
-        if scale != 0.5 or len(factors) != 2:
-            return None
-        for x, gate in (factors, factors[::-1]):
-            sign, error_function = -1, self._made_by(gate, "erfc")
-            if (addend := self._beside(self._made_by(gate, "add"), 1.0)) is not None:
-                sign, error_function = 1, self._made_by(addend, "erf")
-            if error_function:
-                slope, inner = self._product(error_function.inputs[0])
-                if inner == [x] and math.isclose(slope, sign * math.sqrt(0.5), rel_tol=2e-7):
-                    return Step(node, fused.GELU, (x,), {})
-        return None
+        wave = self._beside(self._made_by(gate, "add"), 1.0)
+        if (erf := self._made_by(wave, "erf")) and self._is_times(erf.inputs[0], 0.5**0.5, x):
+            return fused.GELU
+        if (erfc := self._made_by(gate, "erfc")) and self._is_times(erfc.inputs[0], -(0.5**0.5), x):
+            return fused.GELU
+        tanh = self._made_by(wave, "tanh")
+        return fused.GELU_TANH if tanh and self._is_gelu_cubic(tanh.inputs[0], x) else None
+
+    def _is_gelu_cubic(self, value: Value, x: Value) -> bool:
+        """sqrt(2 / pi) * (x + 0.044715 * x**3)."""
+        scale, factors = self._product(value)
+        total = self._made_by(factors[0], "add") if len(factors) == 1 else None
+        if not total or not _is_close(scale, math.sqrt(2 / math.pi)):
+            return False
+        terms = (total.inputs, total.inputs[::-1])
+        return any(a is x and self._is_times(b, 0.044715, x, x, x) for a, b in terms)
+
+    def _is_times(self, value: Value, number: float, *others: Value) -> bool:
+        scale, factors = self._product(value)
+        return factors == list(others) and _is_close(scale, number)
 
     def _no_bound(self, node: Node) -> Step | None:
         """max(x, -inf) and min(x, inf), whose constant would send every call to XLA."""
@@ -88,8 +119,8 @@ class Fusions:
                 return Step(node, RULES["copy"], (x,), {})
         return None
 
-    def _made_by(self, value: Value, *ops: str) -> Node | None:
-        node = None if isinstance(value, Literal) else self._producer.get(value)
+    def _made_by(self, value: Value | None, *ops: str) -> Node | None:
+        node = self._producer.get(value) if isinstance(value, Var) else None
         return node if node and node.op in ops else None
 
     def _beside(self, node: Node | None, number: float) -> Value | None:
@@ -108,6 +139,8 @@ class Fusions:
         """The value as a number times other values."""
         if (number := self._number(value)) is not None:
             return number, []
+        if (power := self._made_by(value, "integer_pow")) and power.params["y"] == 3:
+            return 1.0, [power.inputs[0]] * 3
         node = self._made_by(value, "mul", "div", "neg") if depth else None
         if node is None or (node.op == "div" and not self._number(node.inputs[1])):
             return 1.0, [value]
@@ -134,24 +167,12 @@ class Fusions:
         return axes if node.inputs[0] is of and places == others else ()
 
 
-def is_near_miss(array: Any) -> bool:
-    """Whether the engine might take this number for one in the formula of an activation.
-
-    It matches them loosely, and would put its own GELU or hard swish in place of the user's.
-    """
-    if array is None or array.size != 1 or array.dtype != np.float32:
-        return False
-    return any(2e-7 < abs(abs(array.item()) - exact) / exact < 0.05 for exact in _IN_FORMULAS)
+def _is_close(number: float, exact: float) -> bool:
+    """Whether it is that number in float32."""
+    return math.isclose(number, exact, rel_tol=2e-7)
 
 
-def disguised(array: Any, shape: tuple[int, ...]) -> Tensor:
-    """The number repeated along one axis of the result, which no formula of the engine matches."""
-    axes = [axis for axis, size in enumerate(shape) if size > 1][-1:]
-    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-    return constant(np.full(sizes, array.item()), np.float32)
-
-
-def _variables(values: tuple[Value, ...]) -> Iterator[Var]:
+def _variables(values: Iterable[Value]) -> Iterator[Var]:
     return (value for value in values if not isinstance(value, Literal))
 
 

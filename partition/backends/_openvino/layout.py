@@ -30,6 +30,8 @@ def build_under_transposes(rule: Rule, site: Site, operands: list[Tensor]) -> Te
 
 def _shared_order(site: Site, operands: list[Tensor]) -> list[int] | None:
     computed = [x for x, known in zip(operands, site.constants, strict=True) if known is None]
+    if not computed:
+        return None
     largest = max(math.prod(shape_of(x)) for x in computed)
     found = [as_transpose(x) for x in computed if math.prod(shape_of(x)) == largest]
     first = found[0]

@@ -15,13 +15,13 @@ import numpy as np
 from jax.extend.core import Literal, Var
 from numpy.typing import NDArray
 
-from jaxgraph._core import Graph, Node
+from jaxgraph._core import Graph
 
-from . import xla
-from .fusions import Fusions, Step, disguised, is_near_miss
+from .folding import fold
+from .fusions import Fusions, Step
 from .layout import build_under_transposes
 from .library import Tensor, op, ov
-from .rules import IDENTITIES, RULES, Site
+from .rules import RULES, Site
 from .rules.tensors import BF16_MAX, broadcast, constant, reshape, shape_of
 from .support import ENGINE_TYPES
 
@@ -77,7 +77,8 @@ class Translation:
     def model(self) -> Any:
         guard = [op.concat(self._watched, 0)] if self._watched else []
         results = [op.result(tensor) for tensor in (*self._results, *guard)]
-        return ov.Model(results, list(self._parameters.values()))
+        # The copy leaves out the nodes that were built and then bypassed.
+        return ov.Model(results, list(self._parameters.values())).clone()
 
     def _read(self, value: Var | Literal) -> _Value:
         aval: Any = value.aval
@@ -85,7 +86,7 @@ class Translation:
             return _Value.of(np.asarray(value.val).astype(aval.dtype))
         if value not in self._values:
             if value in self._frozen:
-                self._values[value] = _Value.of(self._frozen[value].astype(aval.dtype, copy=False))
+                self._values[value] = _Value.of(self._frozen[value])
             else:
                 dtype = ENGINE_TYPES[aval.dtype]
                 tensor = self._parameters[value] = op.parameter(aval.shape, dtype)
@@ -95,8 +96,8 @@ class Translation:
     def _translate(self, step: Step) -> None:
         operands = [self._read(value) for value in step.inputs]
         arrays = [x.array for x in operands if x.array is not None]
-        if len(arrays) == len(operands):
-            results = [_Value.of(x) for x in _fold(step.node, arrays)]
+        if len(arrays) == len(operands) and step.rule is RULES[step.node.op]:
+            results = [_Value.of(x) for x in fold(step.node, arrays)]
         else:
             results = self._build(step, operands)
         self._values.update(zip(step.node.outputs, results, strict=True))
@@ -111,15 +112,13 @@ class Translation:
             params=step.params,
             shape=out.shape,
             dtype=ENGINE_TYPES[out.dtype],
+            narrow_dtype=out.dtype,
             constants=[operand.array for operand in operands],
             finite=all(operand.finite for operand in operands),
             watch=self._watch,
             precision=self._precision,
         )
         tensors = [operand.as_tensor(self._precision) for operand in operands]
-        for position, operand in enumerate(operands):
-            if len(operands) == 2 and rule.elementwise and is_near_miss(operand.array):
-                tensors[position] = disguised(operand.array, out.shape)
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
         built = build_under_transposes(rule, site, tensors)
@@ -153,14 +152,3 @@ def _is_smaller(value: _Value, shape: Sequence[int]) -> bool:
 
 def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
     return [value.aval.shape for value in values]
-
-
-def _fold(node: Node, arrays: Sequence[NDArray[Any]]) -> Sequence[Any]:
-    """The results of a node whose operands are all constants. Repeats stay unwritten."""
-    if node.op == "broadcast_in_dim":
-        sizes = dict(zip(node.params["broadcast_dimensions"], arrays[0].shape, strict=True))
-        return [arrays[0].reshape([sizes.get(a, 1) for a in range(len(node.params["shape"]))])]
-    shapes = _shapes(node.inputs)
-    if RULES[node.op].elementwise and node.op not in IDENTITIES:
-        return xla.apply(node, np.broadcast_arrays(*arrays))
-    return xla.apply(node, [np.broadcast_to(x, s) for x, s in zip(arrays, shapes, strict=True)])

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import Literal, Var
 from jaxlib import xla_client
 
@@ -21,13 +22,27 @@ def apart(work: Callable[[], T]) -> T:
 
     The caller's device is busy during a callback, so work queued on it would never start.
     """
+    return start(work).result()
+
+
+def start(work: Callable[[], T]) -> Future[T]:
+    """Like `apart`, without waiting."""
+    device = _own_device()
 
     def on_own_device() -> T:
-        with jax.default_device(_own_device()), jax.debug_nans(False), jax.debug_infs(False):
+        with (
+            jax.default_device(device),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+            jax.transfer_guard("allow"),
+        ):
             return work()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(on_own_device).result()
+    thread = ThreadPoolExecutor(1)
+    result = thread.submit(on_own_device)
+    thread.shutdown(wait=False)
+    return result
 
 
 @functools.cache
@@ -45,12 +60,14 @@ def apply(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     return result if node.eqn.primitive.multiple_results else [result]
 
 
-def evaluate(graph: Graph, constants: Mapping[Var, Any], inputs: Mapping[Var, Any]) -> list[Any]:
+def evaluate(graph: Graph, inputs: Mapping[Var, Any]) -> list[Any]:
     """The graph's outputs, skipping the nodes that would need an input that is not given."""
-    values = {**constants, **inputs}
+    values = dict(inputs)
 
     def read(value: Var | Literal) -> Any:
-        return value.val if isinstance(value, Literal) else values.get(value)
+        if isinstance(value, Literal):
+            return np.asarray(value.val).astype(value.aval.dtype)  # type: ignore[attr-defined]
+        return values.get(value)
 
     for node in graph.nodes:
         operands = [read(value) for value in node.inputs]

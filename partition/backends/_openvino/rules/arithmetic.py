@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site, direct
-from .tensors import constant, dtype_of, scalar_like, select, shape_of
+from .tensors import constant, dtype_of, inline, scalar_like, select, shape_of
 
 
 def _div(site: Site, x: Tensor, y: Tensor) -> Tensor:
@@ -17,14 +18,28 @@ def _div(site: Site, x: Tensor, y: Tensor) -> Tensor:
         return _divide_integers(site, x, y)
     divisor = site.constants[1]
     if divisor is None and np.prod(shape_of(y)) < np.prod(site.shape):
-        site.watch(op.divide(scalar_like(y, 1), y))
+        site.watch(reciprocal(y))
     elif divisor is None or not divisor.all():
         site.finite = False
+    if divisor is not None and _has_reciprocal(divisor):  # as XLA does
+        return op.multiply(x, op.divide(scalar_like(y, 1), y))
+    return divide(x, y)
+
+
+def _has_reciprocal(divisor: NDArray[Any]) -> bool:
+    tiny = np.finfo(np.float32).tiny
+    return bool(((abs(divisor) >= tiny) & (abs(divisor) <= 1 / tiny)).all())
+
+
+def divide(x: Tensor, y: Tensor) -> Tensor:
     quotient = op.divide(x, y)
-    if divisor is None:
-        # Or it becomes x * (1 / y), and 41 / 41 is below one. XLA does that only for constants.
-        quotient.get_rt_info()["nonconvertable_divide_0"] = ""
+    # Or it becomes x * (1 / y), and 41 / 41 is below one.
+    quotient.get_rt_info()["nonconvertable_divide_0"] = ""
     return quotient
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return op.power(x, inline(-1))
 
 
 def _divide_integers(site: Site, x: Tensor, y: Tensor) -> Tensor:
@@ -74,7 +89,7 @@ def _integer_pow(site: Site, x: Tensor) -> Tensor:
     result = _positive_power(x, abs(exponent)) if exponent else None
     if result is None:
         return constant(np.ones([1] * len(site.shape)), site.dtype)
-    return result if exponent > 0 else op.divide(scalar_like(x, 1), result)
+    return result if exponent > 0 else reciprocal(result)
 
 
 def _positive_power(x: Tensor, exponent: int) -> Tensor:
@@ -86,8 +101,11 @@ def _positive_power(x: Tensor, exponent: int) -> Tensor:
 
 
 def _round(site: Site, x: Tensor) -> Tensor:
-    to_even = site.params["rounding_method"].name == "TO_NEAREST_EVEN"
-    return op.round(x, "half_to_even" if to_even else "half_away_from_zero")
+    if site.params["rounding_method"].name == "TO_NEAREST_EVEN":
+        return op.round(x, "half_to_even")
+    # The engine adds one half, which carries the float just below a half up to one.
+    almost_half = scalar_like(x, float(np.nextafter(np.float32(0.5), np.float32(0))))
+    return op.multiply(op.sign(x), op.floor(op.add(op.abs(x), almost_half)))
 
 
 def _select_n(site: Site, which: Tensor, *cases: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..library import Tensor, op
+from .arithmetic import divide, reciprocal
 from .rule import Rule, Site, direct
-from .tensors import dtype_of, scalar_like
+from .tensors import dtype_of, inline, scalar_like
 
 # Below this size, a short series is more exact than the engine's kernel or a formula that cancels.
 _SMALL = 0.125
@@ -47,7 +48,7 @@ def _erf(x: Tensor) -> Tensor:
 def _erfc(x: Tensor) -> Tensor:
     """1 - erf(x) would lose the whole tail, so this is exp(-x²) times a slowly varying factor."""
     size, two = op.abs(x), scalar_like(x, 2)
-    t = op.divide(two, op.add(size, two))
+    t = divide(two, op.add(size, two))
     factor = op.multiply(t, _polynomial(t, _erfc_factor()))
     tail = op.multiply(op.exp(op.negative(op.multiply(size, size))), factor)
     return op.select(op.less(x, scalar_like(x, 0)), op.subtract(two, tail), tail)
@@ -65,14 +66,21 @@ def _erfc_factor() -> list[float]:
     return list(fit.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def _pow(x: Tensor, y: Tensor) -> Tensor:
+def _pow(site: Site, x: Tensor, y: Tensor) -> Tensor:
+    if (exponent := site.constants[1]) is not None and exponent.size == 1:
+        return op.power(x, inline(exponent))  # which has fast kernels for squares and roots
     return op.power(x, y if dtype_of(y).kind == "f" else op.convert(y, np.float32))
+
+
+def _logistic(x: Tensor) -> Tensor:
+    """The engine's own kernel gives zero for the smallest results."""
+    return reciprocal(op.add(op.exp(op.negative(x)), scalar_like(x, 1)))
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     total = scalar_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = op.add(op.multiply(x, total), scalar_like(x, coefficient))
+        total = op.add(op.multiply(x, total), inline(coefficient))
     return total
 
 
@@ -86,13 +94,13 @@ RULES = {
     "expm1": Rule(_expm1, elementwise=True),
     "log": direct(op.log, singular=True),
     "log1p": direct(_log1p, singular=True),
-    "logistic": direct(op.sigmoid),
+    "logistic": direct(_logistic),
     "tanh": direct(op.tanh),
     "erf": direct(_erf),
     "erfc": direct(_erfc),
     "sqrt": direct(op.sqrt, singular=True),
-    "rsqrt": direct(lambda x: op.divide(scalar_like(x, 1), op.sqrt(x)), singular=True),
-    "pow": direct(_pow, singular=True),
+    "rsqrt": direct(lambda x: reciprocal(op.sqrt(x)), singular=True),
+    "pow": Rule(_pow, elementwise=True, singular=True),
     "sin": direct(op.sin),
     "cos": direct(op.cos),
     "tan": direct(op.tan),

@@ -11,3 +11,6 @@ def _softmax(site: Site, x: Tensor) -> Tensor:
 
 SOFTMAX = Rule(_softmax, exact=True)
 GELU = direct(lambda x: op.gelu(x, "erf"))
+GELU_TANH = direct(lambda x: op.gelu(x, "tanh"))
+HARD_SWISH = direct(op.hswish)
+SWISH = direct(op.swish)

@@ -76,7 +76,8 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
 
 def _plain(x: Tensor, kernel: Tensor, params: Any) -> Tensor:
     padding = params["padding"]
-    if min(map(min, padding)) < 0:
+    # OpenVINO moves strides past a pointwise convolution as if it had no padding.
+    if min(map(min, padding)) < 0 or set(shape_of(kernel)[-len(padding) :]) == {1}:
         x = pad(x, [(0, 0), (0, 0), *padding], scalar_like(x, 0))
         padding = [(0, 0)] * len(padding)
     before, after = map(list, zip(*padding, strict=True))

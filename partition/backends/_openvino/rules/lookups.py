@@ -50,7 +50,7 @@ def _gather(site: Site, x: Tensor, indices: Tensor) -> Tensor:
     result = untranspose(slices, [*batch_axes, *numbers.offset_dims])
     if site.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or not in_range:
         return result
-    fill = np.asarray(site.params["fill_value"]).astype(site.dtype)
+    fill = np.asarray(site.params["fill_value"]).astype(site.narrow_dtype).astype(site.dtype)
     site.finite &= bool(np.isfinite(fill))
     found = along(functools.reduce(op.logical_and, in_range), batch_axes, len(site.shape))
     return select(found, result, constant(fill, site.dtype))

@@ -21,6 +21,8 @@ class Site:
     # Of the first output. A rule may return size one along an axis where that only repeats.
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    # Its dtype in JAX, which the engine may hold in a wider one.
+    narrow_dtype: np.dtype[Any]
     # For each operand, its value if that is known.
     constants: Sequence[NDArray[Any] | None]
     # Whether the result is sure to be finite. It starts from the operands; a rule may change it.

@@ -10,6 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..library import Tensor, op, ov
 
 BF16_MAX = float(jnp.finfo(jnp.bfloat16).max)
+CONVOLUTIONS = (
+    *("Convolution", "GroupConvolution"),
+    *("ConvolutionBackpropData", "GroupConvolutionBackpropData"),
+)
+_INLINE = "jaxgraph_inline"
 
 
 def shape_of(x: Tensor) -> tuple[int, ...]:
@@ -26,6 +31,21 @@ def constant(value: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
 
 def scalar_like(x: Tensor, value: float) -> Tensor:
     return constant(value, dtype_of(x))
+
+
+def inline(value: ArrayLike) -> Tensor:
+    """A constant that `hide_constants` leaves alone, for the inside of a rule."""
+    tensor = constant(value, np.float32)
+    tensor.get_rt_info()[_INLINE] = ""
+    return tensor
+
+
+def is_inline(x: Tensor) -> bool:
+    return _INLINE in node_of(x).get_rt_info()
+
+
+def is_constant(x: Tensor) -> bool:
+    return bool(node_of(x).get_type_name() == "Constant")
 
 
 def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:
@@ -96,7 +116,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[int]], value: Tensor) -> Tensor:
     """Pad each axis by (before, after). A negative width crops."""
     before, after = ([max(width, 0) for width in side] for side in zip(*widths, strict=True))
     if any(before) or any(after):
-        if node_of(value).get_type_name() == "Constant" and dtype_of(x).kind == "f":
+        if is_constant(value) and dtype_of(x).kind == "f":
             x = op.pad(x, constant(before), constant(after), "constant", value)
         else:  # that kernel takes only a constant, and holds it in float32
             x = _pad_by_joining(x, before, after, value)

@@ -1,0 +1,107 @@
+"""Which nodes bfloat16 would not just blur but break.
+
+An angle, a bucket or an index can be far off when its operand has three digits.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxgraph._core import Graph, Node
+from jaxgraph._jax.operands import carried_inputs, nested_equations, operand_flows
+from jaxgraph._jax.types import Value, aval_of
+
+_STEPS_AND_WAVES = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")
+_CONVERSIONS = ("convert_element_type", "bitcast_convert_type")
+
+
+class Float32Needs:
+    """The angles, roundings and indices of a graph, and all that feeds them.
+
+    `nodes` and `values` give each with the node that it feeds.
+    """
+
+    def __init__(self, exact: Collection[Var] = ()) -> None:
+        self.nodes: dict[Node, Node] = {}
+        self.values: dict[Var, Node] = {}
+        self._exact = exact
+
+    @classmethod
+    def of(
+        cls, graph: Graph, outputs: Mapping[int, Node] | None = None, exact: Collection[Var] = ()
+    ) -> "Float32Needs":
+        """`outputs` are those of the graph that feed such a node outside it. A result in `exact`
+        is computed in float32 in any case, so it asks nothing of its operands."""
+        needs = cls(exact)
+        needs._ask(graph.outputs, outputs or {})
+        needs._trace_back(graph.nodes)
+        return needs
+
+    def among(self, values: Iterable[Value]) -> dict[int, Node]:
+        """By position, those of the values that must be float32."""
+        variables = ((i, v) for i, v in enumerate(values) if not isinstance(v, Literal))
+        return {i: self.values[v] for i, v in variables if v in self.values}
+
+    def reason(self, node: Node) -> str:
+        cause = self.nodes[node]
+        feeds = "it is" if cause is node else f"it feeds {cause},"
+        return f"{feeds} an angle, a rounding or an index, which needs float32"
+
+    def _ask(self, values: Sequence[Value], causes: Mapping[int, Node]) -> None:
+        for position, cause in causes.items():
+            # Integers and booleans are exact, so the need ends at them.
+            if not isinstance(value := values[position], Literal) and _is_inexact(value):
+                self.values.setdefault(value, cause)
+
+    def _trace_back(self, nodes: Sequence[Node]) -> None:
+        for node in reversed(nodes):
+            asked = self.among(node.outputs)
+            is_exact = any(value in self._exact for value in node.outputs)
+            inside = () if is_exact else (node.eqn, *nested_equations(node.eqn))
+            if not asked and not any(map(_is_sensitive, inside)):
+                continue
+            cause = self.nodes[node] = next(iter(asked.values()), node)
+            flows = operand_flows(node.eqn)
+            if not flows or not _results_line_up(node.eqn, [body for body, _ in flows]):
+                self._ask(node.inputs, dict.fromkeys(range(len(node.inputs)), cause))
+                continue
+            for position, (body, operands) in enumerate(flows):
+                self._ask(operands, self._through(node, position, body, asked))
+
+    def _through(
+        self, node: Node, position: int, body: Jaxpr, asked: dict[int, Node]
+    ) -> dict[int, Node]:
+        """The body's inputs that must be float32. What a loop carries is followed round again."""
+        # JAX shares the body of a call among its callers, so each caller gets a record of its own.
+        record = self if node.bodies else Float32Needs()
+        nodes = node.bodies[position].nodes if node.bodies else list(map(Node, body.eqns))
+        while True:
+            if len(body.outvars) == len(node.outputs):
+                record._ask(body.outvars, asked)
+            record._trace_back(nodes)
+            carried = record.among(carried_inputs(node.eqn, body))
+            if carried.keys() <= asked.keys():
+                return record.among(body.invars)
+            asked.update(carried)
+
+
+def _results_line_up(eqn: JaxprEqn, bodies: Sequence[Jaxpr]) -> bool:
+    return eqn.primitive.name == "while" or all(len(b.outvars) == len(eqn.outvars) for b in bodies)
+
+
+def _is_sensitive(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in _CONVERSIONS:
+        return _is_inexact(eqn.invars[0]) and _is_of_kind(eqn.outvars[0], jnp.integer)
+    if name == "exp":  # of an imaginary angle
+        return _is_of_kind(eqn.invars[0], jnp.complexfloating)
+    return name in _STEPS_AND_WAVES and _is_inexact(eqn.invars[0])
+
+
+def _is_inexact(value: Value) -> bool:
+    return _is_of_kind(value, jnp.inexact)
+
+
+def _is_of_kind(value: Value, kind: type) -> bool:
+    return hasattr(value.aval, "dtype") and bool(jnp.issubdtype(aval_of(value).dtype, kind))

@@ -1,0 +1,122 @@
+"""Keeping constants out of OpenVINO's sight.
+
+OpenVINO rewrites arithmetic wherever it sees a constant, and no setting stops it. It distributes
+(x - a) * b, swaps in an activation for a formula that is merely close to it, and moves a constant
+into a neighbouring kernel on the wrong axis or the wrong side. It cannot do so with an input. So
+the constant operands of elementwise operations become inputs, which are set once.
+
+The exception is the epilogue of a convolution or matmul: the bias, scale and bounds that follow it,
+one for each channel. Its kernel applies those for free, but only if they are constants.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .library import op, passes
+from .rules.tensors import CONVOLUTIONS, is_constant, is_inline
+
+_SHIFTS = ("Add", "Subtract")
+_EPILOGUE = (*_SHIFTS, "Multiply", "Maximum", "Minimum")
+_ACTIVATIONS = ("Clamp", "Gelu", "HSwish", "Relu", "Swish", "Tanh")
+_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual")
+_SUMS = (*CONVOLUTIONS, "MatMul", "ReduceSum")
+_EXPOSING = frozenset(
+    {
+        *("Result", "Floor", "Ceiling", "Round", "Sign", "Convert", *_COMPARISONS),
+        *("Sqrt", "Log", "Power", "Divide", "Sin", "Cos", "Tan"),
+    }
+)
+_ELEMENTWISE = frozenset(
+    {
+        *(*_EPILOGUE, "Divide", "Power", "Select", *_COMPARISONS),
+        *("LogicalAnd", "LogicalOr", "LogicalXor", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+    }
+)
+
+
+def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
+    """Give the model further inputs in place of constants, and return their values.
+
+    OpenVINO folds an epilogue into the weights, which is as exact as the sums themselves. With
+    `keep_order` it may not where that rounding could show, in case the sums are exact.
+    """
+    passes.ConstantFolding().run_on_model(model)
+    inputs: dict[object, tuple[Any, NDArray[Any]]] = {}
+    channel_axes: dict[int, int] = {}
+    nodes = model.get_ordered_ops()
+    exposed = _exposed(nodes) if keep_order else set()
+    for node in nodes:
+        if (axis := _channel_axis(node, channel_axes)) is not None:
+            channel_axes[node.get_instance_id()] = axis
+            if node.get_instance_id() in exposed:
+                _keep_apart(node)
+        elif node.get_type_name() in _ELEMENTWISE:
+            for port in node.inputs():
+                source = port.get_source_output().get_node()
+                if is_constant(source) and not is_inline(source):
+                    port.replace_source_output(_input_for(source, inputs).output(0))
+    model.add_parameters([parameter for parameter, _ in inputs.values()])
+    return [value for _, value in inputs.values()]
+
+
+def _exposed(nodes: Sequence[Any]) -> set[int]:
+    """The nodes that reach a result, a step or a pole with no sum in between."""
+    found: set[int] = set()
+    for node in reversed(nodes):
+        kind = node.get_type_name()
+        if kind in _EXPOSING or (node.get_instance_id() in found and kind not in _SUMS):
+            found.update(x.get_node().get_instance_id() for x in node.input_values())
+    return found
+
+
+def _input_for(constant: Any, inputs: dict[object, tuple[Any, NDArray[Any]]]) -> Any:
+    value = constant.data
+    is_small = value.size == 1
+    key = (value.dtype, value.shape, value.tobytes()) if is_small else constant.get_instance_id()
+    if key not in inputs:
+        inputs[key] = op.parameter(value.shape, value.dtype), value.copy()
+    return inputs[key][0]
+
+
+def _channel_axis(node: Any, channel_axes: dict[int, int]) -> int | None:
+    """Where its channels are, if the node is a convolution, a dense layer or in their epilogue."""
+    kind = node.get_type_name()
+    if kind in CONVOLUTIONS:
+        return 1
+    if kind == "MatMul":
+        return len(node.shape) - 1 if is_constant(node.input_value(1)) else None
+    if kind not in (*_EPILOGUE, *_ACTIVATIONS):
+        return None
+    port = _computed_port(node)
+    x = port.get_source_output()
+    axis = channel_axes.get(x.get_node().get_instance_id())
+    if axis is None or len(x.get_target_inputs()) > 1 or x.shape != node.shape:
+        return None
+    if kind in _ACTIVATIONS:
+        return axis
+    other = node.input_value(1 - port.get_index())
+    if not is_constant(other) or (kind == "Subtract" and port.get_index() == 1):
+        return None
+    value = other.get_node().data
+    per_channel = value.ndim == len(node.shape) and value.size == value.shape[axis]
+    return axis if np.isfinite(value).all() and (per_channel or value.size == 1) else None
+
+
+def _computed_port(node: Any) -> Any:
+    return node.input(int(is_constant(node.input_value(0))))
+
+
+def _keep_apart(node: Any) -> None:
+    """Keep a scale from moving before a shift or into the weights, and two shifts from merging."""
+    kind = node.get_type_name()
+    if kind not in (*_SHIFTS, "Multiply"):
+        return
+    port = _computed_port(node)
+    x = port.get_source_output()
+    before = x.get_node().get_type_name()
+    if before in _SHIFTS or (kind == "Multiply" and before != "Multiply"):
+        # A leaky ReLU of slope one changes no value, and the kernel takes it in.
+        port.replace_source_output(op.prelu(x, np.ones(1, np.float32)).output(0))
