@@ -11,7 +11,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
 from ._matching import resolve
-from ._settings import check_not_negative
+from ._settings import check_finite
 
 
 def scale_by_lr_mult(
@@ -62,8 +62,8 @@ def add_decayed_weights(
     """
     where = f"add_decayed_weights at {short(current_line())}"
     if not callable(weight_decay):
-        cure = "Pass one such as 1e-4, or a schedule, which may also be negative."
-        check_not_negative("weight_decay", weight_decay, cure)
+        cure = "Pass one such as 1e-4, or a schedule."
+        check_finite("weight_decay", weight_decay, cure)
 
     def init(params: Any) -> Any:
         resolve(params, multipliers, defaults, where)

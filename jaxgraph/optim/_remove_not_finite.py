@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ._settings import check_not_negative
+from ._settings import check_finite
 
 
 def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
@@ -22,7 +22,7 @@ def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
     >>> [x.tolist() for x in tx.update(grads, tx.init(params), params)[0]]
     [[1.0, 2.0], [5.0]]
     """
-    check_not_negative("scaler", scaler, "Pass the part of a parameter to keep, such as 0.9.")
+    check_finite("scaler", scaler, "Pass the part of a parameter to keep, such as 0.9.")
 
     def replace(grad: jax.Array, param: jax.Array) -> jax.Array:
         stand_in = jnp.asarray((1 - scaler) * param, jnp.result_type(grad))
