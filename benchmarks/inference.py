@@ -55,6 +55,20 @@ def measure(name: str, batch: int) -> None:
             record(f"{label}: {name}", speedup)
 
 
+def first_call(name: str, batch: int) -> None:
+    """Tracing, planning, compiling and one run, with the self-check and without."""
+    model, params, inputs = CASES[name](batch)
+
+    def afresh(check: bool) -> Any:
+        jax.clear_caches()
+        fast = jg.optimize_for(functools.partial(model, params), "openvino", check=check)
+        return jax.jit(fast)(*inputs)
+
+    contenders = {f"check={on}": functools.partial(afresh, on) for on in (True, False)}
+    for label, seconds in median_seconds(contenders, rounds=3, warmup=1).items():
+        print(f"  first call, {label:24}{seconds:8.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
@@ -64,6 +78,7 @@ def main() -> None:
     for name in arguments.models:
         for batch in arguments.batches:
             measure(name, batch)
+            first_call(name, batch)
 
 
 if __name__ == "__main__":
