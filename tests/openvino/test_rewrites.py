@@ -47,6 +47,11 @@ def test_a_constant_after_a_reduction_lands_on_its_own_axis(dtype):
     on_engine(fn, *((normal(2, 3, 4, seed=i) * 9).astype(dtype) for i in range(3)))
 
 
+def test_a_reduction_of_integers_can_be_negated():
+    x = (normal(3, 3, 3) * 9).astype(jnp.int32)
+    on_engine(lambda x, y: (-x.min((1, 2), keepdims=True), 3 - y.max(1, keepdims=True)), x, x)
+
+
 @pytest.mark.parametrize("before", [lambda x: x, lambda x: x[:, None] @ np.ones((1, 2), "f4")])
 def test_a_shift_comes_before_its_scale(before):
     def fn(a, b, seconds):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .library import Tensor, op
-from .rules.tensors import dtype_of, is_constant, scalar_like, shape_of
+from .library import Tensor
+from .rules.tensors import dtype_of, fence, is_constant, shape_of
 
 # OpenVINO may remove or merge these before it looks for an arrangement.
 _MOVES = ("Broadcast", "Reshape", "Transpose", "Unsqueeze", "Tile", "Convert")
@@ -12,12 +12,12 @@ _CUTS = ("Slice", "Split", "VariadicSplit", "Gather")
 
 
 def fence_hazards(model: Any) -> None:
-    """A fence multiplies by one. `hide_constants` must run next, or OpenVINO drops it."""
+    """`hide_constants` must run next, or OpenVINO drops the fences."""
     for node in model.get_ordered_ops():
         if (hazard := _HAZARDS.get(node.get_type_name())) and (port := hazard(node)):
             x = port.get_source_output()
             if not is_constant(x) and dtype_of(x).kind != "b":
-                port.replace_source_output(op.multiply(x, scalar_like(x, 1)).output(0))
+                port.replace_source_output(fence(x).output(0))
 
 
 def _abs_of_concat(node: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site
-from .tensors import along, constant, cut, dtype_of, pad, reshape, scalar_like, shape_of
+from .tensors import along, constant, cut, dtype_of, fence, pad, reshape, scalar_like, shape_of
 
 # Adding this many in turn stays within about 1e-5.
 _MAX_RUN = 1024
@@ -21,9 +21,14 @@ def _reduce(function: Callable[..., Tensor]) -> Callable[[Site, Tensor], Tensor]
         if dtype_of(x).kind == "i":
             site.require_small(x)
         axes = site.params["axes"]
-        return function(x, constant(axes)) if axes else x
+        return _apart(function(x, constant(axes))) if axes else x
 
     return build
+
+
+def _apart(reduced: Tensor) -> Tensor:
+    """A reduction of integers takes a negation in, and applies it to the wrong elements."""
+    return fence(reduced) if dtype_of(reduced).kind == "i" else reduced
 
 
 def _sum(site: Site, x: Tensor) -> Tensor:
@@ -83,7 +88,7 @@ def _position_of(extreme: Callable[..., Tensor]) -> Callable[[Site, Tensor], Ten
         places = along(constant(np.arange(shape[axis]), np.int32), [axis], len(shape))
         first = op.reduce_min(op.select(reached, places, np.int32(shape[axis])), constant([axis]))
         site.require(op.less(first, np.int32(shape[axis])))
-        return first
+        return _apart(first)
 
     return build
 

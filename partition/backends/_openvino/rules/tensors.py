@@ -48,6 +48,11 @@ def is_constant(x: Tensor) -> bool:
     return bool(node_of(x).get_type_name() == "Constant")
 
 
+def fence(x: Tensor) -> Tensor:
+    """The same values, through an operation that no rewrite crosses once its one is hidden."""
+    return op.multiply(x, scalar_like(x, 1))
+
+
 def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:
     shape = tuple(shape)
     return x if shape == shape_of(x) else op.reshape(x, constant(shape), False)
