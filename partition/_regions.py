@@ -1,16 +1,15 @@
 """From a backend's selection to the regions that it accepts, with a note on every other node."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import Literal
-
+from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._core.contraction import Contraction, Refused
 from jaxgraph._core.order import describe_path
 from jaxgraph._core.report import count
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.equations import ends_or_starts_ref, is_ordered, moves_between_devices
+from jaxgraph._jax.equations import ends_or_starts_ref, moves_between_devices
 from jaxgraph._jax.types import is_ref
 from jaxgraph._patterns import Level, Match, Matcher
 
@@ -67,7 +66,7 @@ class RegionFinder:
         return self._group(level, range(len(selected)), level._predecessors, selected)
 
     def _from_proposals(self, level: Graph, selector: GroupSelector) -> list[list[int]]:
-        positions = {node: position for position, node in enumerate(level.nodes)}
+        positions = index(level).positions
         merged = Contraction(level._predecessors)
         groups: list[list[int]] = []
         taken: set[Node] = set()
@@ -127,7 +126,7 @@ class RegionFinder:
 
     def _regroup(self, level: Graph, group: list[int], kept: set[Node]) -> list[list[int]]:
         """No path leaves the group and comes back, so any new cycle lies within it."""
-        local = {position: index for index, position in enumerate(group)}
+        local = {position: place for place, position in enumerate(group)}
         waits_for = [[local[p] for p in level._predecessors[n] if p in local] for n in group]
         return self._group(level, group, waits_for, [level.nodes[n] in kept for n in group])
 
@@ -142,13 +141,15 @@ class RegionFinder:
         if self._backend.connected:
             grouping = connected_groups(waits_for, selected)
         else:
-            grouping = fewest_groups(waits_for, selected, list(_are_constant(level, nodes)))
+            grouping = fewest_groups(
+                waits_for, selected, list(map(index(level).is_constant, nodes))
+            )
         if self._backend.annotate is None:
             for barrier in grouping.barriers:
-                path = describe_path([nodes[index] for index in barrier])
+                path = describe_path([nodes[place] for place in barrier])
                 reason = f"one region would close a cycle along {path}"
                 self.notes.append(Note(f"Backend {self._backend.name!r} splits here: {reason}."))
-        return [[positions[index] for index in group] for group in grouping.groups]
+        return [[positions[place] for place in group] for group in grouping.groups]
 
     def _consider(self, level: Graph, group: list[int]) -> set[Node]:
         """The nodes that survive. If that is all of them, the region has been accepted."""
@@ -210,14 +211,3 @@ class RegionFinder:
     def _leave_out(self, nodes: Iterable[Node], reason: str) -> None:
         message = f"left out by backend {self._backend.name!r}: {reason.rstrip('.')}."
         self.notes += [Note(message, node) for node in nodes]
-
-
-def _are_constant(level: Graph, nodes: Sequence[Node]) -> Iterator[bool]:
-    """For each node, whether its result is the same on every call."""
-    known = set(level._fixed)
-    for node in nodes:
-        eqn = node.eqn
-        constant = all(isinstance(v, Literal) or v in known for v in eqn.invars)
-        if constant := constant and not is_ordered(eqn):
-            known.update(eqn.outvars)
-        yield constant

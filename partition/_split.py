@@ -8,11 +8,11 @@ from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.tracing import default_platform
-from jaxgraph._offload import offload
 from jaxgraph._transform import Pass, Transformed, run_pass, transform
 
-from . import backends
 from ._backend import Backend
+from ._bundled import load
+from ._offload import offload
 from ._options import Step, with_options
 from ._regions import RegionFinder
 from ._select import AttrSelector, OpSelector
@@ -64,7 +64,7 @@ def _resolve(backend: Backends) -> list[Step]:
     steps: list[Step] = []
     for step in backend if isinstance(backend, list | tuple) else [backend]:
         if isinstance(step, str):
-            steps.append(backends.load(step))
+            steps.append(load(step))
         elif isinstance(step, Backend) or (listed and callable(step)):
             steps.append(step)
         else:
@@ -102,12 +102,8 @@ def _apply(backend: Backend, dedup_subgraph: bool, graph: Graph) -> Graph:
         graph = graph.with_attrs({node: attrs[r] for r in attrs for node in r.nodes})
     elif backend.lower and not backend.differentiable:
         redo = partial(_apply, backend, dedup_subgraph)
-        graph = graph.replace(
-            {
-                r: offload(r, lowered, backend.platforms, redo, backend.lower_for_grad)
-                for r, lowered in found.accepted.items()
-            }
-        )
+        calls = {r: offload(r, lowered, backend, redo) for r, lowered in found.accepted.items()}
+        graph = graph.replace(calls)
     else:
         graph = graph.replace(found.accepted)
     return graph.with_notes(*notes, *found.notes)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.operands import carried_inputs, nested_equations, operand_flows
+from jaxgraph._jax.subjaxprs import carried_inputs, nested_equations, operand_flows
 from jaxgraph._jax.types import Value, aval_of
 
 _STEPS_AND_WAVES = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")

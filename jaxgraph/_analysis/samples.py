@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgraph._core import Graph
+from jaxgraph._jax.subjaxprs import subjaxprs
 from jaxgraph._jax.types import aval_of
+from jaxgraph._primitives import CONTRACTIONS, MOVES, terms_per_result
 
-_CONVOLUTION = "conv_general_dilated"
-_KEEP_SCALE = (
-    *("transpose", "reshape", "squeeze", "rev", "convert_element_type", "broadcast_in_dim"),
-    *("slice", "dynamic_slice", "split", "unstack", "pad"),
-)
+_KEEP_SCALE = MOVES | {"dynamic_slice"}
 _ROOTS_AND_LOGS = ("sqrt", "rsqrt", "log")
 
 
@@ -111,13 +109,17 @@ class _Roles:
             behind = {i: sources[v] for i, v in operands.items() if v in sources}
             if name in _KEEP_SCALE and 0 in known:
                 origins.update(dict.fromkeys(eqn.outvars, known[0]))
-            elif name in ("dot_general", _CONVOLUTION) and known:
+            elif name in CONTRACTIONS and known:
                 # Real weights have their scale already. Two inputs share the work of having one.
-                scale = 1.0 if None in known.values() else _terms(eqn) ** (-0.5 / len(known))
+                scale = (
+                    1.0
+                    if None in known.values()
+                    else max(terms_per_result(eqn), 1) ** (-0.5 / len(known))
+                )
                 for value in filter(None, known.values()):
                     self._scales[value] = min(scale, self._scales.get(value, 1.0))
             self._follow(eqn, behind, sources)
-            for body in jaxprs_in_params(eqn.params):
+            for body in subjaxprs(eqn):
                 inner = list(enumerate(body.invars, len(eqn.invars) - len(body.invars)))
                 self.find(
                     body,
@@ -138,12 +140,5 @@ class _Roles:
                     self._rows[value] = min(rows, self._rows.get(value, rows))
         elif name in _ROOTS_AND_LOGS:
             self._positive.update(behind.get(0, ()))
-        elif behind and name in (*_KEEP_SCALE, "add", "select_n", "concatenate", "jit"):
+        elif behind and name in (*_KEEP_SCALE, "add", "select_n", "jit"):
             sources.update(dict.fromkeys(eqn.outvars, set().union(*behind.values())))
-
-
-def _terms(eqn: JaxprEqn) -> int:
-    """How many products are summed into each number of the result."""
-    numbers, shape = eqn.params["dimension_numbers"], aval_of(eqn.invars[1]).shape
-    axes = numbers.rhs_spec[1:] if eqn.primitive.name == _CONVOLUTION else numbers[0][1]
-    return max(math.prod(shape[axis] for axis in axes), 1)

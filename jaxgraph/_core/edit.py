@@ -1,29 +1,28 @@
 """Making a new graph from an old one. Equations are reused, never traced again."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from jaxgraph._attrs import AttrValue, scope_name
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.bodies import with_bodies
 from jaxgraph._jax.calls import CallMaker
 from jaxgraph._jax.equations import rewire
+from jaxgraph._jax.subjaxprs import CALL, Body, is_checkpoint, with_bodies
 from jaxgraph._jax.types import Value
 
 from .inline import Inliner, fixed_values
-from .node import Node
+from .interpreter import evaluate
+from .node import Node, Region
 from .order import CycleError, describe_path, schedule
-from .region import Region
 from .replacement import trace_replacement
+from .view import GraphView
 
-if TYPE_CHECKING:
-    from .graph import Graph
+G = TypeVar("G", bound=GraphView)
 
 
 class _Swap(NamedTuple):
@@ -35,11 +34,11 @@ class _Swap(NamedTuple):
     outputs: Sequence[Var]
 
 
-def replace(graph: Graph, replacements: Mapping[Region, Callable[..., Any]]) -> Graph:
+def replace(graph: G, replacements: Mapping[Region, Callable[..., Any]]) -> G:
     if not replacements:
         return graph
     calls = {node.region: node for node in graph.walk() if node.region}
-    swaps: dict[Graph, list[_Swap]] = defaultdict(list)
+    swaps: dict[GraphView, list[_Swap]] = defaultdict(list)
     owners: dict[Node, Region] = {}
     for region, function in replacements.items():
         if not isinstance(region, Region):
@@ -71,7 +70,7 @@ def replace(graph: Graph, replacements: Mapping[Region, Callable[..., Any]]) -> 
     return dataclasses.replace(edited, notes=notes)
 
 
-def set_attrs(graph: Graph, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> Graph:
+def set_attrs(graph: G, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> G:
     levels = {graph._place_of(node)[0] for node in attrs}
     scopes = {node._lineage: scope_name(values) for node, values in attrs.items()}
 
@@ -91,7 +90,66 @@ def set_attrs(graph: Graph, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> Gr
     )
 
 
-def _enclose(body: Graph, old: object, new: Any) -> Graph:
+def open_calls(graph: G, opens: Callable[[Node], bool]) -> G:
+    """A graph in which these regions and calls show what they run as a body, for one pass."""
+
+    def opened(level: G, node: Node) -> Node:
+        body = node._inside
+        if body is None:
+            held = Body(node.params["reference" if node.op == CALL else "jaxpr"], node.inputs)
+            inliner = Inliner(type(level), level._fixed, node._enclosing)
+            body = inliner.body(held, node.eqn.source_info)
+        body = open_calls(body, opens)
+        return dataclasses.replace(node, eqn=with_bodies(node.eqn, [body.jaxpr]), bodies=(body,))
+
+    def edit(level: G, nodes: tuple[Node, ...]) -> G | None:
+        chosen = {n for n in nodes if (n.region or n.op == CALL) and not n.bodies and opens(n)}
+        edited = tuple(opened(level, node) if node in chosen else node for node in nodes)
+        return dataclasses.replace(level, nodes=edited) if chosen else None
+
+    return _edit_levels(graph, edit)
+
+
+def close_calls(graph: G, before: GraphView, maker: str) -> G:
+    """Undo `open_calls` after the pass `maker` has turned `before` into `graph`."""
+    known = {node._lineage for node in before.walk()}
+
+    def is_open(node: Node) -> bool:
+        return bool(
+            node.bodies and (node.region or node.op == CALL) and not is_checkpoint(node.eqn)
+        )
+
+    def closed(node: Node) -> Node:
+        if node.region and node._lineage not in known:
+            return dataclasses.replace(node, _maker=maker)
+        return (
+            dataclasses.replace(node, bodies=(), _inside=node.bodies[0]) if is_open(node) else node
+        )
+
+    # A call's kernel was made for the reference that it had.
+    stale = [
+        graph.region([node])
+        for node in graph.walk()
+        if node.op == CALL and is_open(node)
+        if any(inner._lineage not in known for inner in node.bodies[0].walk())
+    ]
+    graph = replace(graph, {region: partial(_remade, region) for region in stale})
+
+    def edit(level: G, nodes: tuple[Node, ...]) -> G | None:
+        edited = tuple(map(closed, nodes))
+        return None if edited == nodes else dataclasses.replace(level, nodes=edited)
+
+    return _edit_levels(graph, edit)
+
+
+def _remade(region: Region, *inputs: Any) -> list[Any]:
+    def remake(node: Node, operands: list[Any]) -> Any:
+        return node.params["callee"].remake(partial(evaluate, node.bodies[0].jaxpr))(*operands)
+
+    return region._run(inputs, remake)
+
+
+def _enclose(body: GraphView, old: object, new: Any) -> GraphView:
     """The body, with its nodes inheriting from the record `new` in place of `old`."""
     nodes = tuple(
         dataclasses.replace(
@@ -113,7 +171,7 @@ def _claim(node: Node, region: Region, owners: dict[Node, Region]) -> None:
             )
 
 
-def _edit_levels(level: Graph, edit: Callable[[Graph, tuple[Node, ...]], Graph | None]) -> Graph:
+def _edit_levels(level: G, edit: Callable[[Any, tuple[Node, ...]], Any]) -> G:
     """Apply `edit(level, nodes)` to each body and then to the graph; None means no change."""
 
     def with_edited_bodies(node: Node) -> Node:
@@ -131,13 +189,13 @@ def _edit_levels(level: Graph, edit: Callable[[Graph, tuple[Node, ...]], Graph |
 class _Splicer:
     """Rebuilds one level of a graph with some of its nodes swapped out."""
 
-    def __init__(self, level: Graph, nodes: tuple[Node, ...], maker: CallMaker) -> None:
+    def __init__(self, level: GraphView, nodes: tuple[Node, ...], maker: CallMaker) -> None:
         self._level, self._nodes, self._maker = level, nodes, maker
         self._built = Inliner(type(level), level._fixed, nodes[0]._enclosing)
         # What now stands for a value. With a slot for each edge, each reader takes the next one.
         self._stand_ins: dict[Var, list[Value]] = {}
 
-    def splice(self, swaps: Sequence[_Swap]) -> Graph:
+    def splice(self, swaps: Sequence[_Swap]) -> GraphView:
         level, built = self._level, self._built
         try:
             steps = schedule(level._predecessors, (swap.positions for swap in swaps))

@@ -3,48 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxgraph._attrs import AttrValue
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.bodies import close
-from jaxgraph._jax.equations import assemble, evaluate
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.subjaxprs import close
 from jaxgraph._jax.tracing import is_staging
-from jaxgraph._jax.types import Value
 
-from . import edit, listing, marks, order
+from . import edit, listing, marks
 from .inline import Inliner
+from .interpreter import evaluate
 from .limits import check_limits
-from .node import Node, Note
-from .region import Region, build_region
+from .node import Node, Note, Region
 from .report import Report, write_report
-from .signature import Layout, check_arrays
+from .signature import check_arrays
+from .view import GraphView
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Graph:
+class Graph(GraphView):
     """An immutable, callable view of a jaxpr. Make one with `trace` or `Graph.from_jaxpr`."""
-
-    nodes: tuple[Node, ...]
-    """The top-level nodes in the order that they run. `walk` also visits those in bodies."""
-    inputs: tuple[Var, ...]
-    outputs: tuple[Value, ...]
-    notes: tuple[Note, ...] = ()
-    _closed_over: Mapping[Var, Any]
-    # Values that are known while planning: closed-over arrays, here or outside this body.
-    _fixed: Mapping[Var, Any]
-    _is_high: bool
-    # The pytrees of (args, kwargs) and of the result; None for flat lists.
-    _layouts: tuple[Layout, Layout] | None = None
-    # Why it cannot run under jit, if it cannot.
-    _not_traceable: str = ""
 
     @classmethod
     def from_jaxpr(cls, jaxpr: ClosedJaxpr | Jaxpr) -> Graph:
@@ -63,58 +46,12 @@ class Graph:
         check_limits(closed.jaxpr)
         return Inliner(cls, {}).graph(closed, closed.jaxpr.invars)
 
-    @cached_property
-    def jaxpr(self) -> ClosedJaxpr:
-        """The closed jaxpr that this graph runs, with one equation for each of `nodes`."""
-        eqns = (node.eqn for node in self.nodes)
-        return assemble(self._closed_over, self.inputs, eqns, self.outputs, is_high=self._is_high)
-
-    @cached_property
-    def regions(self) -> tuple[Region, ...]:
-        """The regions that run as calls, those in bodies included, in order."""
-        return tuple(node.region for node in self.walk() if node.region)
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._layouts:
             arrays = self._layouts[0].arrays_of((args, kwargs))
         else:
             arrays = jax.tree.leaves((args, kwargs))
         return self._run(check_arrays(arrays, self.inputs, "the graph"))
-
-    def walk(self) -> Iterator[Node]:
-        """Every node, each followed by the nodes in its bodies."""
-        for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
-
-    def region(
-        self,
-        nodes: Iterable[Node],
-        *,
-        name: str | None = None,
-        backend: str | None = None,
-        dedup_subgraph: bool = True,
-    ) -> Region:
-        """These nodes as a region, to hand to `replace`. They may all lie in one body.
-
-        With `dedup_subgraph`, each distinct value on the boundary has one slot. Without it,
-        each edge has one. `backend` is a label for reports and errors.
-        """
-        if dedup_subgraph not in (True, False):
-            raise GraphError(
-                f"dedup_subgraph is {dedup_subgraph!r} at {short(current_line())}. "
-                "Give True or False."
-            )
-        places = {node: self._place_of(node) for node in nodes}
-        levels = {level for level, _ in places.values()}
-        if len(levels) != 1:
-            raise GraphError(
-                "A region needs at least one node, and all its nodes in the same body; got "
-                f"{list(places)[:5]}. Make a region for each loop body or branch."
-            )
-        in_order = tuple(sorted(places, key=lambda node: places[node][1]))
-        return build_region(levels.pop(), in_order, name, backend, dedup_subgraph)
 
     def replace(self, replacements: Mapping[Region, Callable[..., Any]]) -> Graph:
         """A graph in which each function does the work of its region.
@@ -176,32 +113,3 @@ class Graph:
             )
         outputs = evaluate(self.jaxpr, *arrays)
         return self._layouts[1].fill(outputs) if self._layouts else outputs
-
-    def _place_of(self, node: Node) -> tuple[Graph, int]:
-        """The graph or body that holds the node, and its position there."""
-        if not isinstance(node, Node) or node not in self._places:
-            raise GraphError(
-                f"{node!r} is not a node of this graph. An edit returns a new graph: "
-                "take nodes and regions from the graph that you are editing."
-            )
-        level, position = self._places[node]
-        return level or self, position
-
-    @cached_property
-    def _places(self) -> dict[Node, tuple[Graph | None, int]]:
-        # None stands for this graph, which would otherwise be in a reference cycle.
-        places: dict[Node, tuple[Graph | None, int]] = {}
-        for position, node in enumerate(self.nodes):
-            places[node] = (None, position)
-            for body in node.bodies:
-                places |= {n: (level or body, i) for n, (level, i) in body._places.items()}
-        return places
-
-    @cached_property
-    def _predecessors(self) -> list[list[int]]:
-        return order.predecessors(self.nodes)
-
-    @cached_property
-    def _use_counts(self) -> Counter[Var]:
-        reads = [*self.outputs, *(value for node in self.nodes for value in node.eqn.invars)]
-        return Counter(value for value in reads if not isinstance(value, Literal))

@@ -1,24 +1,20 @@
 """Turning a jaxpr into nodes, with every plain `jit` inlined."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.extend.source_info_util import SourceInfo
 
-from jaxgraph._jax.bodies import Body, bodies_of, with_bodies
 from jaxgraph._jax.calls import donated_inputs, is_plain_jit, without_donation
 from jaxgraph._jax.equations import rewire
 from jaxgraph._jax.source import nested
+from jaxgraph._jax.subjaxprs import Body, bodies_of, with_bodies
 from jaxgraph._jax.types import Value, is_ref
 
 from .node import Node
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .view import GraphView
 
 
 def fixed_values(constants: Mapping[Var, Any]) -> dict[Var, Any]:
@@ -31,7 +27,7 @@ class Inliner:
 
     def __init__(
         self,
-        graph_type: type[Graph],
+        graph_type: type[GraphView],
         fixed: Mapping[Var, Any],
         enclosing: tuple[SourceInfo, ...] = (),
     ) -> None:
@@ -42,7 +38,7 @@ class Inliner:
         self._enclosing = enclosing
         self._constant_vars: dict[tuple[int, object], Var] = {}
 
-    def graph(self, closed: ClosedJaxpr, inputs: Sequence[Var]) -> Graph:
+    def graph(self, closed: ClosedJaxpr, inputs: Sequence[Var]) -> Any:
         outputs = self.inline(closed, inputs)
         return self._graph_type(
             nodes=tuple(self.nodes),
@@ -88,12 +84,12 @@ class Inliner:
         return self._constant_vars[key]
 
     def _node(self, eqn: JaxprEqn) -> Node:
-        bodies = tuple(self._body(body, eqn.source_info) for body in bodies_of(eqn))
+        bodies = tuple(self.body(body, eqn.source_info) for body in bodies_of(eqn))
         if bodies:
             eqn = with_bodies(eqn, [body.jaxpr for body in bodies])
         return Node(eqn, bodies, None, self._enclosing)
 
-    def _body(self, body: Body, source: SourceInfo) -> Graph:
+    def body(self, body: Body, source: SourceInfo) -> GraphView:
         inputs = [Var(var.aval) for var in body.jaxpr.jaxpr.invars]
         fixed = {
             inner: self._fixed[outer]

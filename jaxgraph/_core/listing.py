@@ -1,9 +1,6 @@
 """A graph as a table with a row for each node, and the short names that pictures share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jax.extend.core import Literal, Var
@@ -11,28 +8,27 @@ from jax.extend.core import Literal, Var
 from jaxgraph._display import abridge, clip, html_table, text_table
 from jaxgraph._jax.names import function_name
 from jaxgraph._jax.source import short
+from jaxgraph._jax.subjaxprs import is_checkpoint
 from jaxgraph._jax.types import Value
 
 from .node import Node
 from .report import count
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .view import GraphView
 
 _HEADER = ("value", "op", "operands", "type", "source")
 _BODY_NAMES = {"while": ("condition", "body")}
 
 
-def summary(graph: Graph) -> str:
+def summary(graph: GraphView) -> str:
     sizes = {"node": len(graph.nodes), "region": len(graph.regions), "note": len(graph.notes)}
     return ", ".join(count(size, noun) for noun, size in sizes.items())
 
 
-def as_text(graph: Graph) -> str:
+def as_text(graph: GraphView) -> str:
     return f"Graph: {summary(graph)}\n" + text_table([_HEADER, *_rows(graph, 40)])
 
 
-def as_html(graph: Graph) -> str:
+def as_html(graph: GraphView) -> str:
     return html_table(f"Graph: {summary(graph)}", _HEADER, _rows(graph, 200))
 
 
@@ -40,7 +36,7 @@ def title_of(node: Node) -> str:
     """What a user calls the node: `relu` says more than `custom_jvp_call`."""
     if node.region:
         return str(node.region.name)
-    return "checkpoint" if node.op == "remat2" else function_name(node.eqn) or node.op
+    return "checkpoint" if is_checkpoint(node.eqn) else function_name(node.eqn) or node.op
 
 
 def body_name(node: Node, position: int) -> str:
@@ -62,7 +58,7 @@ def attr_texts(node: Node) -> list[str]:
     return [f'{key}="{x}"' if isinstance(x, str) else f"{key}={x}" for key, x in attrs]
 
 
-def _rows(graph: Graph, limit: int) -> list[Sequence[str]]:
+def _rows(graph: GraphView, limit: int) -> list[Sequence[str]]:
     names: dict[Var, str] = {}
     entries = abridge(list(_entries(graph, 0, names)), limit, lambda n: (0, n))
     return [_row(depth, entry, names) for depth, entry in entries]
@@ -71,7 +67,7 @@ def _rows(graph: Graph, limit: int) -> list[Sequence[str]]:
 _Entry = Node | tuple[str, Sequence[Value], Sequence[Var]] | int
 
 
-def _entries(graph: Graph, depth: int, names: dict[Var, str]) -> Iterator[tuple[int, _Entry]]:
+def _entries(graph: GraphView, depth: int, names: dict[Var, str]) -> Iterator[tuple[int, _Entry]]:
     """Names every value, and leaves the costly formatting to the rows that are shown."""
 
     def name(values: Sequence[Var]) -> None:

@@ -1,11 +1,9 @@
 """Reading the multipliers of parameters from the nodes that use them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Set
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, Literal, Var
@@ -13,21 +11,16 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._attrs import AttrValue, plain_key, read_settings
 from jaxgraph._errors import GraphError, did_you_mean
-from jaxgraph._jax.operands import operand_flows
 from jaxgraph._jax.source import current_line, short, user_line
+from jaxgraph._jax.subjaxprs import operand_flows
+from jaxgraph._primitives import MOVES
 
 from .signature import argument_name
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .view import GraphView
 
 _KEYS = ("lr_mult", "wd_mult")
 # A parameter is still itself after these, so a cast outside a scope does not hide the scope.
-_VIEWS = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "copy", "device_put", "name", "pvary", "reshape"}
-    | {"rev", "sharding_constraint", "slice", "split", "squeeze", "transpose", "unstack"}
-    | {"concatenate", "stack"}
-)
+_VIEWS = MOVES - {"pad", "stop_gradient", "tile"}
 
 # For each input, each value that it is used under, and the records of the first such use.
 _Uses = dict[Var, dict[Any, tuple[SourceInfo, ...]]]
@@ -41,7 +34,7 @@ class _View(NamedTuple):
     records: tuple[SourceInfo, ...] = ()
 
 
-def multipliers(graph: Graph, key: str, argnum: int) -> Any:
+def multipliers(graph: GraphView, key: str, argnum: int) -> Any:
     where = f"At {short(current_line())}, graph.multipliers"
     if plain_key(str(key)) not in _KEYS:
         raise GraphError(

@@ -1,22 +1,24 @@
-"""One operation in a graph, and a remark about one."""
+"""The parts of a graph: an operation, a set of operations, and a remark about one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._attrs import AttrValue, read_attrs
+from jaxgraph._jax.equations import assemble, rewire
 from jaxgraph._jax.source import short, user_line
-from jaxgraph._jax.types import Value
+from jaxgraph._jax.types import Value, is_ref
 
-if TYPE_CHECKING:
-    from .graph import Graph
-    from .region import Region
+from .interpreter import Hook, Values, evaluate
+from .signature import check_arrays
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -24,14 +26,18 @@ class Node:
     """A view of one equation. Nodes come from a `Graph`, and compare by identity."""
 
     eqn: JaxprEqn
-    bodies: tuple[Graph, ...] = ()
-    """The graphs inside a scan, while (condition, then body), cond or checkpoint."""
+    bodies: tuple[Any, ...] = ()
+    """The `Graph`s inside a scan, while (condition, then body), cond, checkpoint, or a jit that has
+    shardings or donates."""
     region: Region | None = None
     """The region that this node calls, if it stands for one."""
     # The records of the loops and branches around it, innermost first.
     _enclosing: tuple[SourceInfo, ...] = ()
     # Shared with its edited copies, so that a note can follow a node from pass to pass.
     _lineage: object = field(default_factory=object)
+    # For a region: the bundled pass that made it, and its graph if a later one has edited that.
+    _maker: str = ""
+    _inside: Any = None
 
     @property
     def op(self) -> str:
@@ -68,6 +74,60 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {self}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """Nodes that can run as one call. Made by `Graph.region` or `partition.split`.
+
+    Calling a region runs its original nodes: one argument for each of `inputs`, and a tuple
+    with one result for each of `outputs`.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Var, ...]
+    """The input slots, in order of first use. Literals stay inside and take no slot."""
+    outputs: tuple[Var, ...]
+    """The output slots, in order of definition."""
+    constants: Mapping[Var, Any]
+    """The value of each input that is a closed-over array."""
+    name: str | None
+    backend: str | None
+    _is_high: bool
+
+    @cached_property
+    def jaxpr(self) -> ClosedJaxpr:
+        """The original nodes as a jaxpr, with one input and one output for each slot."""
+        eqns = [node.eqn for node in self.nodes]
+        inputs = self.inputs
+        if len(set(inputs)) < len(inputs):
+            inputs = tuple(value if is_ref(value) else Var(value.aval) for value in inputs)
+            outside, slots = set(self.inputs), (slot for slot in inputs if not is_ref(slot))
+
+            def slot_for(value: Value) -> Value:
+                crosses = not isinstance(value, Literal) and value in outside
+                return next(slots) if crosses and not is_ref(value) else value
+
+            eqns = [rewire(eqn, [slot_for(value) for value in eqn.invars]) for eqn in eqns]
+        return assemble({}, inputs, eqns, self.outputs, is_high=self._is_high)
+
+    def __call__(self, *inputs: Any) -> tuple[jax.Array, ...]:
+        return tuple(evaluate(self.jaxpr, *check_arrays(inputs, self.inputs, str(self))))
+
+    def _run(self, inputs: Sequence[Any], hook: Hook) -> list[Any]:
+        """Like a call, with each node given to the hook."""
+        return (
+            Values(zip(self.inputs, inputs, strict=True)).run(self.nodes, hook).read(self.outputs)
+        )
+
+    def __str__(self) -> str:
+        name = f"region {self.name!r}" if self.name else "the region"
+        backend = f" of backend {self.backend!r}" if self.backend else ""
+        return f"{name}{backend} at {short(self.nodes[0].source)}"
+
+    def __repr__(self) -> str:
+        slots = f"{len(self.inputs)} inputs, {len(self.outputs)} outputs"
+        return f"<Region {self.name or '(unnamed)'}: {len(self.nodes)} nodes, {slots}>"
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -10,7 +10,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.types import aval_of, conform, describe, same_shape_and_dtype, varying_axes
 
 from .limits import check_limits
-from .region import Region
+from .node import Region
 from .signature import is_array_or_float
 
 

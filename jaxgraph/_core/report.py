@@ -1,11 +1,8 @@
 """The text that says what the passes did to a graph."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from jax.extend.core import Var
 
@@ -13,11 +10,8 @@ from jaxgraph._display import abridge, html_text, printable
 from jaxgraph._jax.source import short
 from jaxgraph._jax.types import byte_size, describe
 
-from .node import Note
-from .region import Region
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .node import Note, Region
+from .view import GraphView
 
 
 class Report(str):
@@ -36,13 +30,12 @@ class Report(str):
         return "\n".join(map(printable, abridge(self.split("\n"), limit, gap)))
 
 
-def write_report(graph: Graph) -> Report:
+def write_report(graph: GraphView) -> Report:
     inside = sum(len(region.nodes) for region in graph.regions)
     outside = sum(node.region is None for node in graph.walk())
     regions = count(len(graph.regions), "region")
     lines = [f"{regions} with {inside:,} of {count(inside + outside, 'node')}"]
-    for region in graph.regions:
-        lines += ["", *_region_lines(region)]
+    lines += _regions_lines(graph)
     if graph.notes:
         lines += ["", "Notes", *_note_lines(graph.notes)]
     return Report("\n".join(lines))
@@ -50,6 +43,16 @@ def write_report(graph: Graph) -> Report:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _regions_lines(graph: GraphView) -> Iterator[str]:
+    """A region that a later pass has entered is followed by the regions inside it."""
+    for node in graph.walk():
+        if node.region:
+            yield from ("", *_region_lines(node.region))
+            yield from (
+                f"    {x}".rstrip() for x in (node._inside and _regions_lines(node._inside)) or ()
+            )
 
 
 def _region_lines(region: Region) -> Iterator[str]:

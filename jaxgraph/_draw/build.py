@@ -9,8 +9,8 @@ from jax.extend.core import Literal, Var
 from jaxgraph._attrs import is_attr_scope
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._core.listing import body_name, literal_text, title_of, type_of
-from jaxgraph._jax.bodies import bodies_of
 from jaxgraph._jax.names import calls_of, scopes_of
+from jaxgraph._jax.subjaxprs import bodies_of
 from jaxgraph._jax.types import Value
 
 from . import ends

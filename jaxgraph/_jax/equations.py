@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax.core import Tracer, eval_jaxpr
+from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import (
     ClosedJaxpr,
@@ -15,45 +15,18 @@ from jax.extend.core import (
     Var,
 )
 
-from .tracing import is_debugging_numbers, is_staging
-from .types import Value, as_array, is_ref
+from .types import Value, is_ref, shape_of
 
 _DEBUG_INFO = DebugInfo("jaxgraph", "graph", None, None)
 
 
-def replay(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-    """Apply an equation to new operands, with the scopes and settings it was traced under."""
+def replay(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Apply an equation to new operands and parameters, under its own scopes and settings."""
     stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     context = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
     with context, eqn.ctx.manager:
-        out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
     return out if eqn.primitive.multiple_results else [out]
-
-
-def evaluate(closed: ClosedJaxpr, *args: Any) -> list[Any]:
-    """Run a jaxpr. Literal and constant outputs come back as arrays too."""
-    if is_debugging_numbers() and not is_staging():
-        outputs = _evaluate_unfused(closed.jaxpr, closed.consts, args)
-    else:
-        outputs = eval_jaxpr(closed.jaxpr, closed.consts, *args)
-    return [as_array(x, aval) for x, aval in zip(outputs, closed.out_avals, strict=True)]
-
-
-def _evaluate_unfused(jaxpr: Jaxpr, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    """JAX cannot look for a NaN inside a bare `jit` equation, and raises an internal error."""
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *args), strict=True))
-
-    def read(wanted: Iterable[Value]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in wanted]
-
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
-        body = eqn.params.get("jaxpr") if eqn.primitive.name == "jit" else None
-        if not any(isinstance(x, Tracer) for x in operands):
-            body = body or eqn.params.get("call_jaxpr")
-        results = evaluate(body, *operands) if body else replay(eqn, operands)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
 
 
 def _ref_of(effect: Effect) -> Var | None:
@@ -95,6 +68,20 @@ def moves_between_devices(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "device_put" and any(d is not None for d in eqn.params["devices"])
 
 
+def unusual_shapes(eqn: JaxprEqn) -> str | None:
+    """Why the equation's arrays cannot be cut up and rearranged, if they cannot."""
+    values = [*eqn.invars, *eqn.outvars]
+    sizes = [size for value in values for size in shape_of(value)]
+    if not all(isinstance(size, int) for size in sizes):
+        return "it has a symbolic shape"
+    if 0 in sizes:
+        return "it has an empty array"
+    shardings = [getattr(value.aval, "sharding", None) for value in values]
+    if any(axis is not None for s in shardings if s is not None for axis in s.spec):
+        return "it has an explicitly sharded array"
+    return None
+
+
 def assemble(
     constants: Mapping[Var, Any],
     inputs: Sequence[Var],
@@ -127,6 +114,16 @@ def bind_inputs(closed: ClosedJaxpr, values: Mapping[int, Any]) -> ClosedJaxpr:
         jaxpr.outvars,
         is_high=jaxpr.is_high,
     )
+
+
+def without_tracers(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    """The jaxpr with the tracers that it closes over as its first inputs, and those tracers."""
+    jaxpr = closed.jaxpr
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    tracers = {var: constants.pop(var) for var, x in [*constants.items()] if isinstance(x, Tracer)}
+    inputs = [*tracers, *jaxpr.invars]
+    opened = assemble(constants, inputs, jaxpr.eqns, jaxpr.outvars, is_high=jaxpr.is_high)
+    return opened if tracers else closed, list(tracers.values())
 
 
 def visible_effects(closed: ClosedJaxpr) -> frozenset[Effect]:

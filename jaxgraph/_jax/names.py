@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 
 from .source import is_library, is_machinery
+from .subjaxprs import CALL
 
 
 class Call(NamedTuple):
@@ -28,6 +29,8 @@ def function_name(eqn: JaxprEqn) -> str:
     """The name of the function that an equation such as `custom_jvp_call` holds, or nothing."""
     if eqn.primitive.name == "jit":
         return str(eqn.params["name"])
+    if eqn.primitive.name == CALL:
+        return str(eqn.params["callee"].maker)
     body = eqn.params.get("call_jaxpr")
     info = getattr(getattr(body, "jaxpr", body), "debug_info", None)
     name = str(getattr(info, "func_name", None) or "")
@@ -39,8 +42,13 @@ def scopes_of(eqn: JaxprEqn) -> list[str]:
     stack = eqn.source_info.name_stack.stack
     # The classes for scopes and for transformations are not exported.
     names = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
-    is_backward = any(e.name == "transpose" and type(e).__name__ != "Scope" for e in stack)
-    return ["backward", *names] if is_backward else names
+    return ["backward", *names] if is_backward(eqn) else names
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether it is part of a backward pass."""
+    stack = eqn.source_info.name_stack.stack
+    return any(entry.name == "transpose" and type(entry).__name__ != "Scope" for entry in stack)
 
 
 def calls_of(eqn: JaxprEqn) -> list[Call]:

@@ -19,7 +19,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Frames that are never worth showing.
 _MACHINERY = (
     os.path.dirname(jax.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, name) for name in ("_core", "_jax", "_offload", "_transform")),
+    *(os.path.join(_PACKAGE, name) for name in ("_core", "_jax", "_compose", "_transform")),
 )
 
 

@@ -38,6 +38,18 @@ def default_platform() -> str:
     return str(getattr(device, "platform", device) or jax.default_backend())
 
 
+def of_some(
+    function: Callable[..., Any], args: Sequence[Any], places: Sequence[int]
+) -> Callable[..., Any]:
+    """The function of the arguments at these places, with the others fixed."""
+
+    def of_these(*values: Any) -> Any:
+        given = dict(zip(places, values, strict=True))
+        return function(*(given.get(place, x) for place, x in enumerate(args)))
+
+    return of_these
+
+
 def jvp_keeping_zeros(
     fn: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:

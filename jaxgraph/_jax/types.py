@@ -1,6 +1,7 @@
 """The types of a jaxpr's values."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -16,6 +17,19 @@ Aval: TypeAlias = Any
 
 def aval_of(value: Value) -> Aval:
     return value.aval
+
+
+def shape_of(value: Value) -> tuple[Any, ...]:
+    """Empty for a value that is no array."""
+    return tuple(getattr(value.aval, "shape", ()))
+
+
+def dtype_of(value: Value) -> Any:
+    return aval_of(value).dtype
+
+
+def variables(values: Iterable[Value]) -> list[Var]:
+    return [value for value in values if not isinstance(value, Literal)]
 
 
 def is_ref(value: Value) -> bool:

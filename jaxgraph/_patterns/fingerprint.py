@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxgraph._jax.bodies import close
 from jaxgraph._jax.calls import is_plain_jit
 from jaxgraph._jax.equations import replay
-from jaxgraph._jax.operands import primal_of
+from jaxgraph._jax.subjaxprs import close, primal_of
 from jaxgraph._jax.types import Value, aval_of
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
+from jaxgraph._compose import ENGINES, Reach
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.operands import primal_of
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.subjaxprs import primal_of
 
 from .level import Level
 from .match import with_derivatives_of
@@ -74,12 +75,10 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
                 "separate arguments: rewrite(jg.Rule(name, pattern_fn, replacement_fn), ...)."
             )
 
+    others = ("attention", "bfloat16", "channels_last", "rematerialize")
+
+    @Reach("rewrite", "jg.rewrite", precedes=(*others, *ENGINES), enters=(*others, "place"))
     def rewrite_pass(graph: Graph) -> Graph:
-        if not isinstance(graph, Graph):
-            raise GraphError(
-                f"{short(current_line())} gives a {type(graph).__name__} to a pass, which takes a "
-                "Graph. Use jg.transform(fn, jg.rewrite(...))."
-            )
         matchers = [Matcher(rule._pattern) for rule in rules]
         graph = _Rewriter(rules, matchers, graph, None).run(graph)
         return graph.with_notes(*(n for m in matchers for n in m.findings.notes("fired", graph)))

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.calls import is_plain_jit
-from jaxgraph._jax.operands import primal_of
+from jaxgraph._jax.subjaxprs import primal_of
 from jaxgraph._jax.types import Value, aval_of
 
 Axes = tuple[int | None, ...]

@@ -1,4 +1,4 @@
-"""Passes that act on attributes."""
+"""Passes from graph to graph in plain JAX. Those that are used like backends have names there."""
 
 from ._place import place, place_arguments
 from ._remat.rematerialize import rematerialize

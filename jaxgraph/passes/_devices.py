@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._attrs import read_attrs
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.source import short, user_line
-from jaxgraph._jax.types import byte_size
+from jaxgraph._jax.subjaxprs import subjaxprs
+from jaxgraph._jax.types import byte_size, variables
 
 Device = Any
 
@@ -31,7 +32,7 @@ def groups_of(node: Node) -> dict[str, SourceInfo]:
 
 def _groups_within(eqn: JaxprEqn, inherited: Any) -> Iterator[tuple[Any, SourceInfo]]:
     group = read_attrs([eqn.source_info.name_stack]).get("ctx_group", inherited)
-    inner = [inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns]
+    inner = [inner for body in subjaxprs(eqn) for inner in body.eqns]
     if not inner:
         yield group, eqn.source_info
     for child in inner:
@@ -47,14 +48,14 @@ def assign_devices(graph: Graph, groups: Mapping[str, Device]) -> list[Device]:
     home: dict[Var, Device] = {}
     for node, device in zip(nodes, devices, strict=True):
         if device:
-            for value in _variables(node):
+            for value in variables(node.inputs):
                 home.setdefault(value, device)
     made = {value for node in nodes for value in node.outputs}
     home = {value: device for value, device in home.items() if value not in made}
 
     def follow_operands() -> None:
         for position, node in enumerate(nodes):
-            placed = [value for value in _variables(node) if value in home]
+            placed = [value for value in variables(node.inputs) if value in home]
             if not devices[position] and placed:
                 # Where a result already is counts for more than where an input could be.
                 devices[position] = home[max(placed, key=lambda v: (v in made, byte_size(v)))]
@@ -67,7 +68,7 @@ def assign_devices(graph: Graph, groups: Mapping[str, Device]) -> list[Device]:
         readers = (wanted[value] for value in node.outputs if value in wanted)
         devices[position] = devices[position] or next(readers, None)
         if devices[position]:
-            wanted.update(dict.fromkeys(_variables(node), devices[position]))
+            wanted.update(dict.fromkeys(variables(node.inputs), devices[position]))
     home = wanted | home
     follow_operands()
     first = next(filter(None, devices))
@@ -78,7 +79,7 @@ def notes_on_gathering(graph: Graph, devices: list[Device]) -> Iterator[Note]:
     """An unmarked loop or branch, as in optax.MultiSteps, draws all its operands to one device."""
     home: dict[Var, Device] = {}
     for node, device in zip(graph.nodes, devices, strict=True):
-        sources = {home.setdefault(value, device) for value in _variables(node)}
+        sources = {home.setdefault(value, device) for value in variables(node.inputs)}
         if node.bodies and len(sources) > 1 and not groups_of(node):
             yield Note(
                 f"runs as one program, so its operands on other devices move to {device} on every "
@@ -106,7 +107,3 @@ def _marked_device(node: Node, groups: Mapping[str, Device]) -> Device | None:
             f"devices. Put it in one group, or {cure}."
         )
     return groups[names[0]] if names else None
-
-
-def _variables(node: Node) -> list[Var]:
-    return [value for value in node.inputs if not isinstance(value, Literal)]

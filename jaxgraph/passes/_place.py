@@ -10,15 +10,18 @@ import jax
 from jax.extend.core import Literal, Var
 
 from jaxgraph._attrs import annotate
+from jaxgraph._compose import ENGINES, Reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.equations import ends_or_starts_ref, moves_between_devices, replay
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import Value, is_ref
-from jaxgraph._transform import Pass, Transformed, check_graph
+from jaxgraph._transform import Pass, Transformed
 
 from ._devices import Device, assign_devices, groups_of, notes_on_gathering
 
+# Their regions could hold nodes of several groups.
+_GROUP_BLIND = ("attention", "bfloat16", "channels_last", "rematerialize", *ENGINES)
 _UNDER_JIT = (
     "it is placed on devices with passes.place, and a jit, scan or other trace around it would "
     "run it as one program on one device. Call it, or jax.grad of it, outside jit: each region is "
@@ -46,8 +49,8 @@ def place(groups: Mapping[str, Device]) -> Pass:
         )
     groups = dict(groups)
 
+    @Reach("place", "passes.place", precedes=_GROUP_BLIND)
     def place_pass(graph: Graph) -> Graph:
-        check_graph(graph)
         present = {group for node in graph.nodes for group in groups_of(node)}
         notes = [
             Note(

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 import jaxgraph as jg
 from jaxgraph import partition, passes
-from jaxgraph.partition.backends._auto.candidates import candidates
+from jaxgraph.passes._auto.candidates import candidates
 from tests.backends.checks import agree, named, normal, notes, with_gradient
 
 from .checks import BLOCK, B, D, S, T, attend, blocked, check, largest, qkv

@@ -13,8 +13,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgraph as jg
-from jaxgraph.partition.backends import _attention
-from jaxgraph.partition.backends._attention import kernel, shortcut
+from jaxgraph.passes import _attention
+from jaxgraph.passes._attention import kernel, shortcut
 from tests.backends.checks import agree, named, normal, notes, with_gradient
 
 from .checks import B, H, T, attend

@@ -14,8 +14,8 @@ import jaxgraph as jg
 from jaxgraph import partition
 from jaxgraph._analysis.samples import TAME, samples
 from jaxgraph.partition import backends
-from jaxgraph.partition.backends import _channels_last
-from jaxgraph.partition.backends._auto import race, trial
+from jaxgraph.passes import _channels_last
+from jaxgraph.passes._auto import race, trial
 
 from .checks import agree, conv, normal, notes, with_gradient
 

@@ -124,7 +124,7 @@ def test_frozen_weights_are_rounded_beforehand_in_loops_too():
         return h @ flipped.reshape(16, 4).T.reshape(8, 8)
 
     *early, _ = sorted(
-        named("bfloat16_product", rounded(fn), X), key=lambda e: e.invars[1].aval.dtype.itemsize
+        named("jaxgraph_call", rounded(fn), X), key=lambda e: e.invars[1].aval.dtype.itemsize
     )
     assert [eqn.invars[1].aval.dtype for eqn in early] == [jnp.bfloat16] * 2
     agree(fn, rounded(fn), X, use=with_gradient, rtol=2e-2)
@@ -188,11 +188,9 @@ def test_it_reaches_into_channels_last_but_not_into_a_region_of_yours():
 
     keep = partition.Backend("keep", partition.by_attr("__keep__"), quiet=True)
     fast = jg.optimize_for(fn, [keep, "channels_last", "bfloat16"])
-    assert "takes 2 of the products in channels_last_0" in notes(fast.graph(IMAGES))
+    assert "has 2 regions inside channels_last_0" in notes(fast.graph(IMAGES))
     assert products(fast, IMAGES) == ONLY_BF16_DOTS | {("dot_general", "f32", "f32", "f32")}
-    assert all(
-        e.invars[1].aval.dtype == "bfloat16" for e in named("bfloat16_product", fast, IMAGES)
-    )
+    assert all(e.invars[1].aval.dtype == "bfloat16" for e in named("jaxgraph_call", fast, IMAGES))
     agree(fn, fast, IMAGES, rtol=2e-2)
 
 

@@ -13,7 +13,7 @@ from jax.extend.core import check_jaxpr
 
 import jaxgraph as jg
 from jaxgraph import partition
-from jaxgraph.partition.backends._channels_last.orders import stored, through_reshape
+from jaxgraph.passes._channels_last.orders import stored, through_reshape
 
 from .checks import agree, conv, named, normal, notes, with_gradient
 

@@ -33,7 +33,7 @@ def test_bfloat16_trains(name):
     fn, use = USES[name]
     fast = jg.optimize_for(fn, "bfloat16")
     with jax.set_mesh(MESH):
-        assert len(named("bfloat16_product", use(fast), *arguments())) == 3
+        assert len(named("jaxgraph_call", use(fast), *arguments())) == 3
         agree(fn, fast, *arguments(), use=use, rtol=2e-2)
 
 

@@ -64,7 +64,7 @@ def test_the_need_reaches_into_a_region():
         return jnp.sin(conv(x, kernel) * 9), conv(x, -kernel)
 
     x, fast = normal(1, 4, 6, 6), jg.optimize_for(fn, ["channels_last", "bfloat16"])
-    assert "takes 1 of the" in notes(fast.graph(x))
+    assert "has 1 region inside channels_last_0" in notes(fast.graph(x))
     jg.verify(lambda x: fn(x)[0], lambda x: fast(x)[0], x)
 
 

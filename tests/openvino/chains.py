@@ -131,7 +131,9 @@ def _on_engine(chains, operands):
     assert len(graph.nodes) == len(graph.regions) == 1, str(graph.notes[:1])
     engine, (call,) = calls.call_args.args[0], graph.nodes
     place_of = dict(zip(graph.inputs, places, strict=True))
-    slots = zip(engine._program.graph.inputs, call.region.inputs, strict=True)
+    slots = zip(
+        engine._program.inputs, (call.region.inputs[i] for i in engine._program.slots), strict=True
+    )
     place_of |= {slot: place_of.get(value) for slot, value in slots}
     used = [place_of[slot] for slot in engine._inputs]
     owners = _watched_chains(compiles.call_args.args[1], used) if engine._is_guarded else []

@@ -9,7 +9,8 @@ import zlib
 
 import pytest
 
-from jaxgraph.partition.backends._openvino.rules import IDENTITIES, RULES
+from jaxgraph._analysis.folding import UNCHANGING
+from jaxgraph.partition.backends._openvino.rules import RULES
 
 from .chains import Chain, faults
 from .steps import BOOL, FLOAT, INT, primitives, steps
@@ -97,7 +98,7 @@ def assert_right(chains):
 def test_the_steps_cover_every_rule():
     covered = {op for dtype in (FLOAT, INT) for op in primitives((2, 1, 4), dtype)}
     # These are built as another is, or folded away.
-    assert RULES.keys() - covered - IDENTITIES <= {"add_any", "iota", "reduce_and", "reduce_or"}
+    assert RULES.keys() - covered - UNCHANGING <= {"add_any", "iota", "reduce_and", "reduce_or"}
     assert {"reduce_and", "reduce_or"} <= primitives((2,), BOOL)
 
 

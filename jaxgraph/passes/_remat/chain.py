@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend.core import Var
 from numpy.typing import NDArray
 
-from jaxgraph._jax.checkpoint import uses_stand_in
 from jaxgraph._jax.types import byte_size
 
+from .checkpoint import uses_stand_in
 from .saved import Saved
 
 # Planning takes time with the cube of this.
@@ -35,12 +35,12 @@ class Chain:
         saved: Saved,
         nodes: range,
         allowed: Iterable[int] | None = None,
-        hidden: Mapping[int, int] | None = None,
+        residuals: Mapping[int, int] | None = None,
     ) -> None:
-        """`allowed` lists the positions to cut before. `hidden` overrides `saved.hidden`."""
+        """`allowed` lists the positions to cut before. `residuals` overrides `saved.residuals`."""
         made, last_use, first_save = _lifetimes(saved, nodes)
         size = {value: byte_size(value) for value in made}
-        own = [(hidden or {}).get(position, saved.hidden[position]) for position in nodes]
+        own = [(residuals or {}).get(position, saved.residuals[position]) for position in nodes]
         # What a node that runs once saves is kept whatever the cuts are.
         pinned = 0
         for position in saved.run_once.intersection(nodes):

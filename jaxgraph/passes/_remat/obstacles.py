@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from jax.extend.core import JaxprEqn
 
 from jaxgraph._attrs import read_attrs
+from jaxgraph._compose import is_engine_call
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._jax.equations import is_ordered, moves_between_devices
-from jaxgraph._jax.operands import nested_equations
+from jaxgraph._jax.names import is_backward
+from jaxgraph._jax.subjaxprs import nested_equations
 
 
 def is_forced(node: Node) -> bool:
@@ -33,7 +35,7 @@ def notes_on_obstacles(graph: Graph) -> list[Note]:
     notes: dict[tuple[str, str], Note] = {}
     for node, message in _remarks(graph):
         notes.setdefault((message, node.source), Note(message, node))
-    backward = next((node for node in graph.nodes if _is_backward(node)), None)
+    backward = next((node for node in graph.nodes if is_backward(node.eqn)), None)
     if backward:
         message = (
             "this is part of a backward pass already, whose memory stays as it is. To save it, "
@@ -49,7 +51,7 @@ def _remarks(graph: Graph) -> Iterator[tuple[Node, str]]:
             yield node, f"not recomputed, as {reason}."
         elif node.bodies or node.region or is_forced(node):
             continue
-        elif node.op in ("shard_map", "jit"):
+        elif node.op == "shard_map" or is_engine_call(node):
             yield node, "no cut or mark inside it is used. Transform the function that it wraps."
         elif any(map(_mirroring, nested_equations(node.eqn))):
             yield node, "force_mirroring inside a custom derivative is not used. Mark the call."
@@ -57,8 +59,3 @@ def _remarks(graph: Graph) -> Iterator[tuple[Node, str]]:
 
 def _mirroring(eqn: JaxprEqn) -> object:
     return read_attrs([eqn.source_info.name_stack]).get("force_mirroring")
-
-
-def _is_backward(node: Node) -> bool:
-    scopes = node.eqn.source_info.name_stack.stack
-    return any(type(s).__name__ == "Transform" and s.name == "transpose" for s in scopes)

@@ -13,7 +13,7 @@ from .saved import Saved
 from .scans import Chunking, best_chunking
 
 
-class Plan(NamedTuple):
+class Cuts(NamedTuple):
     spans: list[Span]
     # For the scan at each position, the sizes of its chunks.
     chunks: dict[int, tuple[int, ...]]
@@ -33,7 +33,7 @@ def plain_need(level: Graph) -> int:
     return Chain(Saved(level), range(len(level.nodes)), allowed=[]).need(0)
 
 
-def choose(level: Graph, budget: float | None) -> Plan:
+def choose(level: Graph, budget: float | None) -> Cuts:
     """The cheapest plan that fits, or else the smallest. With no budget, the square-root plan."""
     saved = Saved(level)
     if budget is None:
@@ -44,11 +44,11 @@ def choose(level: Graph, budget: float | None) -> Plan:
             return _plan(saved, option, budget)
         tried.append((need, option))
     need, option = min(tried, key=lambda pair: pair[0])
-    return Plan([], {}, need, _heavy(saved, option, need))
+    return Cuts([], {}, need, _heavy(saved, option, need))
 
 
-def _square_root(saved: Saved) -> Plan:
-    def cutting_at(cuts: list[int] | None) -> Plan:
+def _square_root(saved: Saved) -> Cuts:
+    def cutting_at(cuts: list[int] | None) -> Cuts:
         option = _option(saved, scan_depth=1, depth=1, cuts=cuts)
         return _plan(saved, option, option.chain.comfortable_need())
 
@@ -59,16 +59,16 @@ def _square_root(saved: Saved) -> Plan:
     return plan
 
 
-def _plan(saved: Saved, option: _Option, target: float) -> Plan:
+def _plan(saved: Saved, option: _Option, target: float) -> Cuts:
     chunks = {p: chunking.sizes for p, chunking in option.chunkings.items() if chunking.sizes}
     need = int(min(target, option.chain.need(0)))
-    return Plan(option.chain.plan(target), chunks, need, _heavy(saved, option, need))
+    return Cuts(option.chain.plan(target), chunks, need, _heavy(saved, option, need))
 
 
 def _heavy(saved: Saved, option: _Option, need: int) -> list[int]:
     def share(position: int) -> int:
         chunking = option.chunkings.get(position)
-        return (chunking.need if chunking else saved.hidden[position]) + saved.passing[position]
+        return (chunking.need if chunking else saved.residuals[position]) + saved.passing[position]
 
     return [p for p, node in enumerate(saved.level.nodes) if node.bodies and share(p) > need / 8]
 
@@ -89,10 +89,10 @@ def _options_by_cost(saved: Saved) -> Iterator[_Option]:
 def _option(saved: Saved, scan_depth: int, depth: int, cuts: list[int] | None) -> _Option:
     level = saved.level
     chunkings = {
-        p: best_chunking(level.nodes[p], scan_depth) for p in _scans(level) if saved.hidden[p]
+        p: best_chunking(level.nodes[p], scan_depth) for p in _scans(level) if saved.residuals[p]
     }
-    hidden = {position: chunking.need for position, chunking in chunkings.items()}
-    return _Option(chunkings, Chain(saved, range(len(level.nodes)), cuts, hidden), depth)
+    residuals = {position: chunking.need for position, chunking in chunkings.items()}
+    return _Option(chunkings, Chain(saved, range(len(level.nodes)), cuts, residuals), depth)
 
 
 def _scans(level: Graph) -> list[int]:

@@ -4,15 +4,18 @@ import numbers
 
 from jax import export
 
+from jaxgraph._compose import ENGINES, Reach
 from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.subjaxprs import is_checkpoint
 from jaxgraph._jax.types import aval_of
-from jaxgraph._transform import Pass, check_graph
+from jaxgraph._transform import Pass
 
+from .checkpoint import NAME
 from .marks import forced_groups
 from .obstacles import is_forced, notes_on_obstacles
-from .plans import Plan, choose, plain_need
+from .plans import Cuts, choose, plain_need
 from .saved import CHUNKED
 from .scans import in_chunks
 from .spans import Path, free_names, level_at, recompute, recompute_spans
@@ -44,8 +47,8 @@ def rematerialize(budget: float | None = None) -> Pass:
             "Give a number of bytes, such as 512 * 2**20, or None."
         )
 
+    @Reach(NAME, "passes.rematerialize", precedes=("channels_last", *ENGINES), enters=["place"])
     def rematerialize_pass(graph: Graph) -> Graph:
-        check_graph(graph)
         has_marks = any(map(is_forced, graph.walk()))
         notes = notes_on_obstacles(graph)
         graph = recompute(graph, list(forced_groups(graph)))
@@ -81,7 +84,7 @@ def _choose_and_cut(graph: Graph, budget: float | None, obstacles: list[Note]) -
     return edited.with_notes(Note(summary))
 
 
-def _cut(graph: Graph, path: Path, budget: float | None) -> tuple[Graph, Plan]:
+def _cut(graph: Graph, path: Path, budget: float | None) -> tuple[Graph, Cuts]:
     """Cut one level, and the bodies in it that are worth the work or that the budget needs."""
     level = level_at(graph, path)
     plan = choose(level, budget)
@@ -91,7 +94,7 @@ def _cut(graph: Graph, path: Path, budget: float | None) -> tuple[Graph, Plan]:
             deeper, _ = _cut(deeper, (*path, (position, index)), None)
     if deeper is not graph:
         other = choose(level_at(deeper, path), budget)
-        checkpointed = any(level.nodes[position].op == "remat2" for position in plan.heavy)
+        checkpointed = any(is_checkpoint(level.nodes[position].eqn) for position in plan.heavy)
         repeats_twice = other.spans or other.chunks or checkpointed
         if other.need < plan.need * (0.5 if repeats_twice and budget is None else 1):
             graph, plan, level = deeper, other, level_at(deeper, path)

@@ -2,41 +2,38 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgraph._compose import is_engine_call
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.bodies import close
-from jaxgraph._jax.checkpoint import residual_bytes
-from jaxgraph._jax.operands import primal_of, scan_counts
-from jaxgraph._jax.types import Value, aval_of, byte_size
+from jaxgraph._jax.equations import replay
+from jaxgraph._jax.subjaxprs import close, is_checkpoint, primal_of, scan_counts
+from jaxgraph._jax.types import Value, aval_of, byte_size, variables
+from jaxgraph._primitives import CONTRACTIONS, IDENTITIES, LINEAR
 
+from .checkpoint import NAME
 from .obstacles import obstacle
 
-# Their derivatives need none of their floating-point values.
-_LINEAR = frozenset(
-    {"add", "add_any", "sub", "neg", "convert_element_type", "copy", "name", "stop_gradient"}
-    | {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"}
-    | {"stack", "tile", "transpose", "unstack", "cumsum", "reduce_sum", "reduce_window_sum"}
-    | {"gather", "dynamic_slice", "dynamic_update_slice", "scatter-add", "select_n", "device_put"}
-)
 _NEED_OUTPUT = frozenset({"exp", "exp2", "expm1", "logistic", "sqrt", "tan", "tanh"})
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
-_NEED_INPUTS = _PRODUCTS | {"div", "integer_pow", "square", "log", "log1p", "sin", "cos", "abs"}
+_BILINEAR = CONTRACTIONS | {"mul"}
+_NEED_INPUTS = _BILINEAR | {"div", "integer_pow", "square", "log", "log1p", "sin", "cos", "abs"}
 _NEED_INPUTS |= {"erf", "erfc", "reduce_window_max", "reduce_window_min"}
 # XLA keeps the operand of these, not the result.
-_VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "squeeze", "stop_gradient"})
+_ALIASES = IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze"}
 
-RECOMPUTED = "rematerialize"
+RECOMPUTED = NAME
 """The backend label of the regions that are recomputed."""
 CHUNKED = "rematerialize in chunks"
 """The backend label of the regions that hold a scan."""
 
 
 class Saved:
-    """For each node of one level of a graph: the `values` that it saves, the `hidden` bytes that it
-    saves inside itself, and the `passing` bytes that it needs only during its own backward pass."""
+    """For each node of a graph or body: the `values` that it saves, the bytes of the `residuals`
+    inside it, and the `passing` bytes that it needs only during its own backward pass."""
 
     def __init__(self, level: Graph) -> None:
         self.level = level
@@ -45,18 +42,18 @@ class Saved:
         self._varies = set(filter(_is_float, (*level.inputs, *level._closed_over)))
         self._varies -= set(level._fixed)
         self.values: list[list[Var]] = []
-        self.hidden: list[int] = []
+        self.residuals: list[int] = []
         self.passing: list[int] = []
         for node in level.nodes:
-            operands = [value for value in node.inputs if not isinstance(value, Literal)]
-            if node.op in _VIEWS and len(operands) == 1:
+            operands = variables(node.inputs)
+            if node.op in _ALIASES and len(operands) == 1:
                 self._base[node.outputs[0]] = self._base.get(operands[0], operands[0])
             active = node.op != "stop_gradient" and not self._varies.isdisjoint(operands)
             if active := active and any(map(_is_float, node.outputs)):
                 self._varies.update(filter(_is_float, node.outputs))
             self.values.append(self.stored(self._needs(node)) if active else [])
-            hidden, passing = _inner_bytes(node) if active else (0, 0)
-            self.hidden.append(hidden)
+            residuals, passing = _inner_bytes(node) if active else (0, 0)
+            self.residuals.append(residuals)
             self.passing.append(passing)
 
     @cached_property
@@ -72,14 +69,14 @@ class Saved:
         """The bytes saved in all, without the level's inputs and constants."""
         made = {value for node in self.level.nodes for value in node.outputs}
         kept = made.intersection(value for values in self.values for value in values)
-        return sum(map(byte_size, kept)) + sum(self.hidden)
+        return sum(map(byte_size, kept)) + sum(self.residuals)
 
     def _needs(self, node: Node) -> Iterator[Value]:
-        if node.op in _LINEAR or (node.op == "div" and isinstance(node.inputs[1], Literal)):
+        if node.op in LINEAR or (node.op == "div" and isinstance(node.inputs[1], Literal)):
             yield from (value for value in node.inputs if not _is_float(value))
         elif node.op in _NEED_OUTPUT:
             yield from node.outputs
-        elif node.op in _PRODUCTS:
+        elif node.op in _BILINEAR:
             for value, other in (node.inputs, node.inputs[::-1]):
                 if not isinstance(other, Literal) and other in self._varies:
                     yield value
@@ -100,25 +97,42 @@ def step_bytes(scan: Node) -> tuple[int, int, int]:
 
 
 def _inner_bytes(node: Node) -> tuple[int, int]:
-    """The node's hidden and passing bytes, which are no values of the graph around it."""
+    """The node's residuals and passing bytes, which are no values of the graph around it."""
     if node.op == "scan":
         _, step, passing = step_bytes(node)
         return int(node.params["length"]) * step, passing
     if node.op == "custom_vjp_call":
-        return residual_bytes(node.eqn), 0
-    if node.region and node.region.backend != CHUNKED:
+        return _residual_bytes(node.eqn), 0
+    if node.bodies and node.op != "while":
+        bodies = list(node.bodies)
+    elif node.region and node.region.backend != CHUNKED:
         bodies = [Graph.from_jaxpr(node.region.jaxpr)]
     elif node.op in ("jit", "shard_map"):
         bodies = [Graph.from_jaxpr(close(node.params["jaxpr"]))]
-    elif node.op in ("cond", "remat2"):
-        bodies = list(node.bodies)
+    elif is_engine_call(node):
+        bodies = [Graph.from_jaxpr(node.params["reference"])]
     else:
         return 0, 0
     inner = list(map(Saved, bodies))
     total = sum(saved.total() for saved in inner)
     passing = max((size for saved in inner for size in saved.passing), default=0)
-    is_recomputed = node.op == "remat2" or (node.region and node.region.backend == RECOMPUTED)
+    is_recomputed = is_checkpoint(node.eqn) or (node.region and node.region.backend == RECOMPUTED)
     return (0, total + passing) if is_recomputed else (total, passing)
+
+
+def _residual_bytes(eqn: JaxprEqn) -> int:
+    """What the equation's own derivative rule saves, besides its operands and results."""
+
+    def residuals(*operands: Any) -> Any:
+        return jax.vjp(lambda *xs: replay(eqn, list(xs)), *operands)
+
+    try:
+        jaxpr = jax.make_jaxpr(residuals)(*(value.aval for value in eqn.invars)).jaxpr
+    except Exception:  # The rule is the user's code, and this is only an estimate.
+        return 0
+    results = jaxpr.outvars[: len(eqn.outvars)]
+    known = set(map(id, (*results, *jaxpr.invars, *jaxpr.constvars)))
+    return sum({id(v): byte_size(v) for v in jaxpr.outvars if id(v) not in known}.values())
 
 
 def _is_float(value: Value) -> bool:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
 from jaxgraph._core import Node, Region
-from jaxgraph._jax.operands import scan_counts
+from jaxgraph._jax.subjaxprs import scan_counts
 
 from .saved import step_bytes
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+ScanBody = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class Chunking(NamedTuple):
@@ -61,9 +60,7 @@ def in_chunks(region: Region, sizes: Sequence[int]) -> Callable[..., list[Any]]:
     (scan,) = region.nodes
     (body,), (invariant_count, carry_count) = scan.bodies, scan_counts(scan.eqn)
 
-    def replacement(*inputs: Any) -> list[Any]:
-        given = dict(zip(region.inputs, inputs, strict=True))
-        operands = [v.val if isinstance(v, Literal) else given[v] for v in scan.inputs]
+    def chunked(_: Node, operands: list[Any]) -> list[Any]:
         invariants, rest = operands[:invariant_count], operands[invariant_count:]
 
         def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -73,13 +70,14 @@ def in_chunks(region: Region, sizes: Sequence[int]) -> Callable[..., list[Any]]:
         carry, ys = _scan(
             step, rest[:carry_count], rest[carry_count:], scan.params["length"], sizes, scan
         )
-        results = dict(zip(scan.outputs, [*carry, *ys], strict=True))
-        return [results[value] for value in region.outputs]
+        return [*carry, *ys]
 
-    return replacement
+    return lambda *inputs: region._run(inputs, chunked)
 
 
-def _scan(step: Step, carry: Any, xs: Any, length: int, sizes: Sequence[int], scan: Node) -> Any:
+def _scan(
+    step: ScanBody, carry: Any, xs: Any, length: int, sizes: Sequence[int], scan: Node
+) -> Any:
     reverse = scan.params["reverse"]
     if not sizes or length == 1:
         return lax.scan(step, carry, xs, length, reverse, scan.params["unroll"])

@@ -4,10 +4,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node, Region
-from jaxgraph._jax.checkpoint import checkpoint
 
 from .chain import Span
+from .checkpoint import checkpoint
 from .obstacles import obstacle
 from .saved import RECOMPUTED
 
@@ -16,8 +17,8 @@ Path = tuple[tuple[int, int], ...]
 
 
 def level_at(graph: Graph, path: Path) -> Graph:
-    for position, index in path:
-        graph = graph.nodes[position].bodies[index]
+    for position, body in path:
+        graph = graph.nodes[position].bodies[body]
     return graph
 
 
@@ -47,18 +48,18 @@ def recompute(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
 def recompute_spans(graph: Graph, path: Path, spans: Sequence[Span]) -> Graph:
     """Recompute the spans of one level, the innermost first, leaving out what must run once."""
     level = level_at(graph, path)
-    position_of = {node: position for position, node in enumerate(level.nodes)}
+    position_of = dict(index(level).positions)
     rounds = []
     while spans:
         rounds.append(spans)
         spans = [inner for span in spans for inner in span.inner]
     for spans in reversed(rounds):
         # A region runs where its first node did, so each span's nodes stay together.
-        owner = {p: i for i, span in enumerate(spans) for p in range(span.start, span.stop)}
+        owner = {p: span.start for span in spans for p in range(span.start, span.stop)}
         owners = [owner.get(position_of[node]) for node in level.nodes]
         groups = []
-        for index, run in itertools.groupby(range(len(owners)), owners.__getitem__):
-            if index is not None:
+        for start, run in itertools.groupby(range(len(owners)), owners.__getitem__):
+            if start is not None:
                 now = list(run)
                 groups += pieces(level, range(now[0], now[-1] + 1), _is_free(level))
         graph = recompute(graph, groups)

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.equations import is_ordered
-from jaxgraph._jax.operands import scan_counts
+from jaxgraph._jax.subjaxprs import scan_counts
 from jaxgraph._jax.types import Value
 
 from .._walk import Unproved, Values, shape_of, variables

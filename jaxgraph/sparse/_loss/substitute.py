@@ -8,8 +8,7 @@ import jax
 from jax import Array, lax
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.checkpoint import checkpoint, is_stand_in
-from jaxgraph._jax.operands import scan_counts
+from jaxgraph._jax.subjaxprs import CALL, scan_counts
 
 from .._walk import Values, live_nodes
 from .uses import Uses
@@ -44,10 +43,12 @@ class Substitution:
         elif node.op == "cond":
             branches = [partial(self.run, body, operands[1:]) for body in node.bodies]
             outputs = lax.switch(operands[0], branches, rows)
-        elif is_stand_in(node.eqn):
+        elif node.op == CALL:
             (body,) = self._uses.holders[node]
             flat, structure = jax.tree.flatten((operands, rows))
-            again = checkpoint(lambda *xs: self.run(body, *jax.tree.unflatten(structure, xs)))
+            again = node.params["callee"].remake(
+                lambda *xs: self.run(body, *jax.tree.unflatten(structure, xs))
+            )
             outputs = list(again(*flat))
         else:
             run = partial(self.run, node.bodies[0], operands)

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._core.inline import Inliner
-from jaxgraph._jax.checkpoint import is_stand_in
-from jaxgraph._jax.operands import is_plain_cond, nested_equations, scan_counts
+from jaxgraph._jax.subjaxprs import is_checkpoint, is_plain_cond, nested_equations, scan_counts
 from jaxgraph._jax.types import Value
 
 from .._walk import Unproved, live_nodes, shape_of, variables
@@ -65,7 +63,7 @@ class Uses:
         return self.views.get(value) if isinstance(value, Var) else None
 
     def _enter(self, node: Node, seen: Sequence[tuple[int, View]]) -> None:
-        bodies = self.holders[node] = _bodies_of(node)
+        bodies = self.holders[node] = node.bodies
         first = len(node.inputs) - len(bodies[0].inputs)
         for position, view in seen:
             if node.op == "scan" and position >= scan_counts(node.eqn)[0]:
@@ -106,14 +104,7 @@ class Uses:
 
 
 def _lends_operands(node: Node) -> bool:
-    return node.op in ("scan", "remat2") or is_plain_cond(node.eqn) or is_stand_in(node.eqn)
-
-
-def _bodies_of(node: Node) -> Sequence[Graph]:
-    if not is_stand_in(node.eqn):
-        return node.bodies
-    body = node.params["call_jaxpr"]
-    return [Inliner(Graph, {}).graph(body, [Var(var.aval) for var in body.jaxpr.invars])]
+    return node.op == "scan" or is_plain_cond(node.eqn) or is_checkpoint(node.eqn)
 
 
 def _resembles(output: Value, table: Value) -> bool:

@@ -13,8 +13,8 @@ from jax.extend.core import Var
 from jaxgraph._core import Graph
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import is_about_shardings
-from jaxgraph._jax.operands import is_plain_cond, primal_of
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.subjaxprs import is_plain_cond, primal_of
 
 from .._parameters import Skeleton
 from .._walk import Values, live_nodes, shape_of

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from jax import lax
+from jax.extend.core import Var
 
-from jaxgraph._analysis.constants import constant_values
+from jaxgraph._analysis import constant_values
 from jaxgraph._analysis.precision import Float32Needs
+from jaxgraph._compose import ENCLOSING, Reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import MismatchError
+from jaxgraph._jax.subjaxprs import equations
+from jaxgraph._primitives import multiplies
 
 from ... import Backend, Decline, split
-from .._nodes import PRODUCTS, equations
 from . import advice
 from .check import checked_engine
 from .engine import Engine, has_bfloat16
@@ -22,6 +25,13 @@ _NAME = "openvino"
 _log = logging.getLogger("jaxgraph")
 
 
+@Reach(
+    _NAME,
+    f"backend {_NAME!r}",
+    enters=ENCLOSING,
+    seeks="a matmul or convolution",
+    is_in=lambda node, _: bool(node.region) and multiplies(node.eqn),
+)
 def _openvino(
     graph: Graph,
     *,
@@ -30,19 +40,18 @@ def _openvino(
     min_size: int = 1,
     check: bool = True,
 ) -> Graph:
-    engines = _Engines(dedup_subgraph, min_size, check)
+    engines, constants = _Engines(dedup_subgraph, min_size, check), constant_values(graph)
     if precision == "f32":
         graph = engines.take(graph, "f32", select)
     elif has_bfloat16():
-        graph = _in_bfloat16(graph, engines)
+        graph = _in_bfloat16(graph, constants, engines)
     else:
         graph = engines.take(graph, "f32", select).with_notes(advice.NO_BFLOAT16)
-    return advice.advise(graph.with_notes(*engines.notes))
+    return advice.advise(graph.with_notes(*engines.notes), constants)
 
 
-def _in_bfloat16(graph: Graph, engines: "_Engines") -> Graph:
+def _in_bfloat16(graph: Graph, constants: set[Var], engines: "_Engines") -> Graph:
     """An engine has one precision, so what must stay in float32 gets regions of its own."""
-    constants = constant_values(graph)
     needs = Float32Needs.of(graph, exact=constants)
     reasons = {node: needs.reason(node) for node in needs.nodes}
     for node in graph.walk():
@@ -50,7 +59,7 @@ def _in_bfloat16(graph: Graph, engines: "_Engines") -> Graph:
             reasons[node] = "it asks for precision='highest'"
     if not reasons:
         return engines.take(graph, "bf16", select)
-    products = [n for n in graph.walk() if _multiplies(n) and not n.bodies and select(n)]
+    products = [n for n in graph.walk() if multiplies(n.eqn) and not n.bodies and select(n)]
     kept = [node for node in products if node in reasons]
     note = advice.kept_in_float32([(node, reasons[node]) for node in kept], len(products))
     if len(kept) == len(products):
@@ -68,10 +77,6 @@ def _asks_for_highest(node: Node) -> bool:
     return any(isinstance(p, tuple) and lax.Precision.HIGHEST in p for p in precisions)
 
 
-def _multiplies(node: Node) -> bool:
-    return any(eqn.primitive.name in PRODUCTS for eqn in equations(node.eqn))
-
-
 class _Engines:
     """Hands regions to the engine, with the caller's options."""
 
@@ -87,7 +92,7 @@ class _Engines:
         only_products: bool = False,
     ) -> Graph:
         def review(region: Region) -> bool | Decline:
-            if only_products and not any(map(_multiplies, region.nodes)):
+            if only_products and not any(multiplies(n.eqn) for n in region.nodes):
                 return False
             return self._review(region)
 

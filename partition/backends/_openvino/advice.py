@@ -1,13 +1,12 @@
 """Notes on how to get more out of the engine."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.core import Literal
+from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node, Note, Region
-
-_VIEWS = ("transpose", "reshape", "broadcast_in_dim", "squeeze", "convert_element_type", "rev")
+from jaxgraph._jax.types import variables
+from jaxgraph._primitives import CONTRACTIONS, VIEWS
 
 NO_BFLOAT16 = Note(
     "This CPU has no bfloat16 instructions, and emulating them is slow, so precision='bf16' "
@@ -36,7 +35,8 @@ def unchecked(region: Region) -> Note:
     )
 
 
-def advise(graph: Graph) -> Graph:
+def advise(graph: Graph, frozen: set[Var]) -> Graph:
+    """`frozen` has the constant values of the graph from before it had regions."""
     regions = [region for region in graph.regions if region.backend == "openvino"]
     calls = {node.region: node for node in graph.walk()}
     notes = [
@@ -47,7 +47,7 @@ def advise(graph: Graph) -> Graph:
             calls[region],
         )
         for region in regions
-        if (count := _unfrozen_weights(region))
+        if (count := _unfrozen_weights(region, frozen))
     ]
     if len(regions) > 1:
         notes.append(
@@ -59,17 +59,16 @@ def advise(graph: Graph) -> Graph:
     return graph.with_notes(*notes)
 
 
-def _unfrozen_weights(region: Region) -> int:
+def _unfrozen_weights(region: Region, frozen: set[Var]) -> int:
     """How many inputs go, as they are, into a product with nothing frozen on its other side."""
-    origin: dict[Any, Any] = {value: value for value in region.inputs}
-    frozen = set(region.constants)
+    origin = {value: value for value in region.inputs}
     weights = set()
     for node in region.nodes:
-        operands = [value for value in node.inputs if not isinstance(value, Literal)]
-        if frozen.issuperset(operands):
-            frozen.update(node.outputs)
-        elif node.op in _VIEWS and operands[0] in origin:
+        operands = variables(node.inputs)
+        if not frozen.isdisjoint(operands) or not operands:
+            continue
+        if node.op in (*VIEWS, "broadcast_in_dim") and operands[0] in origin:
             origin[node.outputs[0]] = origin[operands[0]]
-        elif node.op in ("dot_general", "conv_general_dilated") and frozen.isdisjoint(operands):
+        elif node.op in CONTRACTIONS:
             weights.update([origin[value] for value in operands if value in origin][-1:])
     return len(weights)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgraph._analysis.folding import apart, start
 from jaxgraph._analysis.samples import LARGE, TAME, WIDE, is_inexact, is_telling, samples
 from jaxgraph._core import Region
 from jaxgraph._errors import MismatchError
 
-from . import xla
 from .engine import Engine
 from .program import Program
 
@@ -29,7 +29,7 @@ def checked_engine(region: Region, precision: str) -> tuple[Engine, bool]:
     """The engine, and whether any inputs were found to check it on. Raises `MismatchError`."""
     program = Program(region)
     runs = _runs_on_xla(program, precision)
-    first = xla.start(lambda: next(runs))  # on another core, while OpenVINO compiles
+    first = start(lambda: next(runs))  # on another core, while OpenVINO compiles
     engine = Engine(region, precision, program)
     run: _Run | None = first.result()
     was_compared = False
@@ -39,7 +39,7 @@ def checked_engine(region: Region, precision: str) -> tuple[Engine, bool]:
             was_compared = True
             if is_telling(run.outputs):
                 break
-        run = xla.apart(lambda: next(runs, None))
+        run = apart(lambda: next(runs, None))
     return engine, was_compared
 
 
@@ -111,6 +111,6 @@ def _nudged_runs(
                 moved = np.asarray(x * factors).astype(x.dtype)
             return np.where(np.isfinite(moved), moved, x)
 
-        return xla.apart(lambda: reference([nudged(x) if is_inexact(x) else x for x in arguments]))
+        return apart(lambda: reference([nudged(x) if is_inexact(x) else x for x in arguments]))
 
     return (run(seed, sign * _NUDGE[precision]) for seed in (0, 1) for sign in (1, -1))

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Var
 from numpy.typing import NDArray
 
+from jaxgraph._analysis.folding import apart
 from jaxgraph._core import Region
 
-from . import xla
 from .constants import hide_constants
 from .hazards import fence_hazards
 from .library import ov
@@ -41,7 +40,7 @@ class Engine:
     def __init__(self, region: Region, precision: str, program: Program | None = None) -> None:
         self._name = str(region)
         self._program = program = program or Program(region)
-        translation = xla.apart(lambda: Translation(program.graph, program.frozen, precision))
+        translation = apart(lambda: Translation(program.graph, program.frozen, precision))
         self._inputs, self._outputs = translation.inputs, translation.outputs
         self._result_types, self._is_guarded = translation.result_types, translation.is_guarded
         self._has_warned = False
@@ -64,17 +63,18 @@ class Engine:
         self._idle_requests.append(self._new_request())
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
-        operands = self._operands(dict(zip(self._program.graph.inputs, inputs, strict=True)))
+        operands = self._operands([inputs[slot] for slot in self._program.slots])
         return self._as_outputs(jnp, self._call_engine(operands) if self._result_types else [])
 
     def outputs(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
         """The engine's own answer for the inputs that are not frozen, or None if it has none."""
-        operands = self._operands(dict(zip(self._program.inputs, inputs, strict=True)))
+        operands = self._operands(inputs)
         results = [np.empty(result.shape, result.dtype) for result in self._result_types]
         trusted = not results or np.isfinite(self._infer(operands, results)).all()
         return self._as_outputs(np, results) if trusted else None
 
-    def _operands(self, given: Mapping[Var, Any]) -> list[Any]:
+    def _operands(self, inputs: Sequence[Any]) -> list[Any]:
+        given = dict(zip(self._program.inputs, inputs, strict=True))
         return [given[var].astype(ENGINE_TYPES[given[var].dtype]) for var in self._inputs]
 
     def _as_outputs(self, xp: ModuleType, results: Sequence[Any]) -> list[Any]:
@@ -92,7 +92,7 @@ class Engine:
 
     def _run(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
         if not np.isfinite(self._infer(inputs, results)).all():
-            xla.apart(lambda: self._run_on_xla(inputs, results))
+            apart(lambda: self._run_on_xla(inputs, results))
 
     def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> NDArray[Any]:
         """Fill in the results, and return the sums of what is watched."""

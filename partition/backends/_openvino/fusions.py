@@ -1,17 +1,18 @@
 """Spotting the runs of nodes for which the engine has one kernel."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
+from jaxgraph._jax.types import Value, shape_of, variables
+from jaxgraph._primitives import IDENTITIES
 
-from .rules import IDENTITIES, RULES, Rule, fused
-
-Value = Var | Literal
+from .rules import RULES, Rule, fused
 
 # The kernels are exact to a share of their largest result, not of each. These operations would
 # magnify the error of the smallest, and those after them pass it on.
@@ -19,7 +20,7 @@ _MAGNIFYING = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}
 _SCALING = (*IDENTITIES, "mul", "div", "neg", "abs", "sqrt", "max", "min", "reduce_min")
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """How to compute the outputs of `node`."""
 
     node: Node
@@ -29,54 +30,50 @@ class Step(NamedTuple):
 
 
 class Fusions:
-    def __init__(self, graph: Graph, frozen: Mapping[Var, Any]) -> None:
-        self._graph = graph
-        self._producer = {value: node for node in graph.nodes for value in node.outputs}
-        self._constant = set(frozen)
-        for node in graph.nodes:
-            if self._constant.issuperset(_variables(node.inputs)):
-                self._constant.update(node.outputs)
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._index = graph, index(graph)
 
-    def live_steps(self) -> list[Step]:
+    def live_steps(self) -> list[Operation]:
         """The steps that the outputs need, in order."""
-        needed = set(_variables(self._graph.outputs))
+        needed = set(variables(self._graph.outputs))
         magnified: set[Var] = set()
         steps = []
         for node in reversed(self._graph.nodes):
             if needed.isdisjoint(node.outputs):
                 continue
             is_magnified = not magnified.isdisjoint(node.outputs)
-            step = Step(node, RULES[node.op], node.inputs, node.params)
-            if node.outputs[0] not in self._constant:
+            step = Operation(node, RULES[node.op], node.inputs, node.params)
+            if not self._index.is_constant(node):
                 step = self._no_bound(node) or (not is_magnified and self._kernel(node)) or step
             steps.append(step)
-            needed.update(_variables(step.inputs))
-            if is_magnified and (node.op in _SCALING or step.rule.kinds is None):
-                magnified.update(_variables(step.inputs))
-            elif node.op == "integer_pow" and node.params["y"] < 0:
-                magnified.update(_variables(step.inputs))
+            needed.update(variables(step.inputs))
+            passes_on = is_magnified and (node.op in _SCALING or step.rule.kinds is None)
+            if passes_on or (node.op == "integer_pow" and node.params["y"] < 0):
+                magnified.update(variables(step.inputs))
             elif step.rule is RULES[node.op] and node.op in _MAGNIFYING:
-                magnified.update(_variables([node.inputs[_MAGNIFYING[node.op]]]))
+                magnified.update(variables([node.inputs[_MAGNIFYING[node.op]]]))
         return steps[::-1]
 
-    def _kernel(self, node: Node) -> Step | None:
+    def _kernel(self, node: Node) -> Operation | None:
         if node.op not in ("mul", "div"):
             return None
         scale, factors = self._product(node.outputs[0])
         for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
-            if _shape(x) == _shape(node.outputs[0]) and (rule := self._activation(scale, x, gate)):
-                return Step(node, rule, (x,), {})
+            if shape_of(x) == shape_of(node.outputs[0]) and (
+                rule := self._activation(scale, x, gate)
+            ):
+                return Operation(node, rule, (x,), {})
         return self._softmax(node)
 
-    def _softmax(self, node: Node) -> Step | None:
+    def _softmax(self, node: Node) -> Operation | None:
         """exp(x - max(x)) / sum(exp(x - max(x))), along one axis."""
         if node.op != "div" or not (exp := self._made_by(node.inputs[0], "exp")):
             return None
         shifted = self._made_by(exp.inputs[0], "sub")
-        if shifted and _shape(x := shifted.inputs[0]) == _shape(node.outputs[0]):
+        if shifted and shape_of(x := shifted.inputs[0]) == shape_of(node.outputs[0]):
             axes = self._reduced_axes(node.inputs[1], "reduce_sum", node.inputs[0])
             if len(axes) == 1 and axes == self._reduced_axes(shifted.inputs[1], "reduce_max", x):
-                return Step(node, fused.SOFTMAX, (x,), {"axis": axes[0]})
+                return Operation(node, fused.SOFTMAX, (x,), {"axis": axes[0]})
         return None
 
     def _activation(self, scale: float, x: Value, gate: Value) -> Rule | None:
@@ -111,16 +108,16 @@ class Fusions:
         scale, factors = self._product(value)
         return factors == list(others) and _is_close(scale, number)
 
-    def _no_bound(self, node: Node) -> Step | None:
+    def _no_bound(self, node: Node) -> Operation | None:
         """max(x, -inf) and min(x, inf), whose constant would send every call to XLA."""
         if node.op in ("max", "min"):
             x = self._beside(node, -np.inf if node.op == "max" else np.inf)
-            if x is not None and _shape(x) == _shape(node.outputs[0]):
-                return Step(node, RULES["copy"], (x,), {})
+            if x is not None and shape_of(x) == shape_of(node.outputs[0]):
+                return Operation(node, RULES["copy"], (x,), {})
         return None
 
     def _made_by(self, value: Value | None, *ops: str) -> Node | None:
-        node = self._producer.get(value) if isinstance(value, Var) else None
+        node = self._index.producer(value)
         return node if node and node.op in ops else None
 
     def _beside(self, node: Node | None, number: float) -> Value | None:
@@ -133,7 +130,7 @@ class Fusions:
     def _number(self, value: Value) -> float | None:
         while node := self._made_by(value, "broadcast_in_dim", "pvary"):
             value = node.inputs[0]
-        return float(value.val) if isinstance(value, Literal) and not _shape(value) else None
+        return float(value.val) if isinstance(value, Literal) and not shape_of(value) else None
 
     def _product(self, value: Value, depth: int = 3) -> tuple[float, list[Value]]:
         """The value as a number times other values."""
@@ -152,7 +149,7 @@ class Fusions:
 
     def _reduced_axes(self, value: Value, reduction: str, of: Value) -> tuple[int, ...]:
         """The axes, if `value` is that reduction of `of` and lines up with it. Else none."""
-        places = list(range(len(_shape(value))))
+        places = list(range(len(shape_of(value))))
         while not (node := self._made_by(value, reduction)):
             if step := self._made_by(value, "stop_gradient", "broadcast_in_dim"):
                 value = step.inputs[0]
@@ -163,18 +160,10 @@ class Fusions:
             else:
                 return ()
         axes = tuple(node.params["axes"])
-        others = [axis for axis in range(len(_shape(of))) if axis not in axes]
+        others = [axis for axis in range(len(shape_of(of))) if axis not in axes]
         return axes if node.inputs[0] is of and places == others else ()
 
 
 def _is_close(number: float, exact: float) -> bool:
     """Whether it is that number in float32."""
     return math.isclose(number, exact, rel_tol=2e-7)
-
-
-def _variables(values: Iterable[Value]) -> Iterator[Var]:
-    return (value for value in values if not isinstance(value, Literal))
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.aval.shape)

@@ -7,6 +7,9 @@ taking in the bias, norm and activation that follow it.
 
 import math
 
+from jaxgraph._core import Node
+from jaxgraph._primitives import reordered_params
+
 from .library import Tensor
 from .rules import RULES, Rule, Site
 from .rules.tensors import as_transpose, shape_of, transpose, untranspose
@@ -15,14 +18,17 @@ from .rules.tensors import as_transpose, shape_of, transpose, untranspose
 _NOT_POINTWISE = (RULES["copy"], RULES["broadcast_in_dim"])
 
 
-def build_under_transposes(rule: Rule, site: Site, operands: list[Tensor]) -> Tensor | list[Tensor]:
+def build_under_transposes(
+    node: Node, rule: Rule, site: Site, operands: list[Tensor]
+) -> Tensor | list[Tensor]:
     """Apply the rule. If its large operands share a transpose, apply it before that."""
-    movable = rule.reorder or (rule.elementwise and rule not in _NOT_POINTWISE)
+    movable = rule.takes_any_order or (rule.elementwise and rule not in _NOT_POINTWISE)
     order = _shared_order(site, operands) if movable else None
     if order is None:
         return rule.build(site, *operands)
-    if rule.reorder:
-        site.params = rule.reorder(site.params, order)
+    if rule.takes_any_order:
+        stored = [order.index(axis) for axis in range(len(order))]
+        site.params = {**site.params, **reordered_params(node.eqn, stored)}
     site.shape = tuple(site.shape[order.index(axis)] for axis in range(len(order)))
     result = rule.build(site, *(untranspose(x, order) if shape_of(x) else x for x in operands))
     return transpose(result, order) if shape_of(result) else result

@@ -9,9 +9,11 @@ import numpy as np
 from jax.extend.core import Var
 from numpy.typing import NDArray
 
-from jaxgraph._core import Graph, Region
+from jaxgraph._analysis.folding import on_one_device
+from jaxgraph._core import Graph, Node, Region
+from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.equations import bind_inputs
 
-from . import xla
 from .support import without_wrappers
 
 # It runs once, so the time that LLVM would spend on it is not won back.
@@ -20,13 +22,13 @@ _QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passe
 
 class Program:
     def __init__(self, region: Region) -> None:
-        self.graph = graph = without_wrappers(Graph.from_jaxpr(region.jaxpr))
-        frozen = dict(zip(graph.jaxpr.jaxpr.constvars, graph.jaxpr.consts, strict=True))
-        for slot, value in zip(graph.inputs, region.inputs, strict=True):
-            if value in region.constants:
-                frozen[slot] = region.constants[value]
-        self.frozen = {var: _snapshot(var, array) for var, array in frozen.items()}
-        self.inputs = [var for var in graph.inputs if var not in frozen]
+        slots = enumerate(region.inputs)
+        frozen = {i: region.constants[value] for i, value in slots if value in region.constants}
+        self.slots = [i for i in range(len(region.inputs)) if i not in frozen]
+        """Where the graph's inputs are among the region's. It closes over the others."""
+        self.graph = without_wrappers(Graph.from_jaxpr(bind_inputs(region.jaxpr, frozen)))
+        self.frozen = {var: _snapshot(var, x) for var, x in self.graph._closed_over.items()}
+        self.inputs = self.graph.inputs
 
     def compile_quickly(self) -> Callable[[Sequence[Any]], list[NDArray[Any]]]:
         """XLA's function of the frozen arrays and then the inputs."""
@@ -45,8 +47,12 @@ class Program:
         return jax.jit(self._evaluate, static_argnums=0)
 
     def _evaluate(self, variables: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        def if_known(node: Node, operands: list[Any]) -> Sequence[Any] | None:
+            return None if any(x is None for x in operands) else on_one_device(node, operands)
+
         pairs = zip(variables, arrays, strict=True)
-        return xla.evaluate(self.graph, {var: x.astype(var.aval.dtype) for var, x in pairs})
+        values = Values((var, x.astype(var.aval.dtype)) for var, x in pairs)
+        return values.run(self.graph.nodes, if_known).read(self.graph.outputs)
 
 
 def _snapshot(var: Any, array: Any) -> NDArray[Any]:

@@ -6,20 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxgraph._core import Graph, Node, Region
+from jaxgraph._core.interpreter import evaluate
+from jaxgraph._jax.subjaxprs import bodies_of, is_checkpoint, primal_of
 
 from ... import Decline
 from .rules import RULES
-
-# Primitives that only add a derivative rule or a hint to a body, and the parameter that holds it.
-_WRAPPERS = {
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "remat2": "jaxpr",
-}
 
 # The engine computes in three types. It holds the narrower ones in a type that loses nothing.
 ENGINE_TYPES: dict[Any, Any] = {
@@ -40,31 +33,31 @@ def select(node: Node) -> bool | Decline:
 
 def without_wrappers(graph: Graph) -> Graph:
     """The same values, with the bodies of wrappers inlined. Its derivatives may differ."""
-    while wrappers := [node for node in graph.nodes if node.op in _WRAPPERS]:
-        regions = [graph.region([node]) for node in wrappers]
-        graph = graph.replace({region: partial(_run_body, region) for region in regions})
+
+    def unwrapped(region: Region, *inputs: Any) -> list[Any]:
+        return region._run(inputs, lambda node, operands: evaluate(_wrapped(node), *operands))
+
+    while regions := [graph.region([node]) for node in graph.nodes if node.op not in RULES]:
+        graph = graph.replace({region: partial(unwrapped, region) for region in regions})
     return graph
 
 
-def _run_body(region: Region, *inputs: Any) -> list[Any]:
-    (node,) = region.nodes
-    given = dict(zip(region.inputs, inputs, strict=True))
-    results = _body(node)(*(v.val if isinstance(v, Literal) else given[v] for v in node.inputs))
-    return [results[node.outputs.index(value)] for value in region.outputs]
-
-
-def _body(node: Node) -> Graph:
-    return Graph.from_jaxpr(node.params[_WRAPPERS[node.op]])
+def _wrapped(node: Node) -> Any:
+    """The jaxpr in a node that only adds a derivative rule or a hint to it, or else None."""
+    if is_checkpoint(node.eqn):
+        return bodies_of(node.eqn)[0].jaxpr
+    return node.params["call_jaxpr"] if node.op == "closed_call" else primal_of(node.eqn)
 
 
 def _obstacle(node: Node) -> str | None:
-    if node.op not in RULES and node.op not in _WRAPPERS:
+    wrapped = _wrapped(node)
+    if node.op not in RULES and not wrapped:
         return "the engine has no rule for it" + (" as a whole" if node.bodies else "")
     for value in (*node.inputs, *node.outputs):
         if obstacle := _type_obstacle(value.aval):
             return obstacle
-    if node.op in _WRAPPERS:
-        found = ((inner.op, _obstacle(inner)) for inner in _body(node).nodes)
+    if wrapped:
+        found = ((inner.op, _obstacle(inner)) for inner in Graph.from_jaxpr(wrapped).nodes)
         return next((f"it holds {op}, and {obstacle}" for op, obstacle in found if obstacle), None)
     rule = RULES[node.op]
     avals: list[Any] = [value.aval for value in node.inputs or node.outputs]

@@ -15,10 +15,11 @@ import numpy as np
 from jax.extend.core import Literal, Var
 from numpy.typing import NDArray
 
+from jaxgraph._analysis.folding import fold
 from jaxgraph._core import Graph
+from jaxgraph._jax.types import aval_of
 
-from .folding import fold
-from .fusions import Fusions, Step
+from .fusions import Fusions, Operation
 from .layout import build_under_transposes
 from .library import Tensor, op, ov
 from .rules import RULES, Site
@@ -57,7 +58,7 @@ class Translation:
         self._values: dict[Var, _Value] = {}
         self._parameters: dict[Var, Tensor] = {}
         self._watched: list[Tensor] = []
-        for step in Fusions(graph, frozen).live_steps():
+        for step in Fusions(graph).live_steps():
             self._translate(step)
         results: dict[_Value, int] = {}
         self.outputs: list[int | NDArray[Any]] = [
@@ -93,7 +94,7 @@ class Translation:
                 self._values[value] = _Value(None, tensor, finite=dtype.kind != "f")
         return self._values[value]
 
-    def _translate(self, step: Step) -> None:
+    def _translate(self, step: Operation) -> None:
         operands = [self._read(value) for value in step.inputs]
         arrays = [x.array for x in operands if x.array is not None]
         if len(arrays) == len(operands) and step.rule is RULES[step.node.op]:
@@ -102,8 +103,8 @@ class Translation:
             results = self._build(step, operands)
         self._values.update(zip(step.node.outputs, results, strict=True))
 
-    def _build(self, step: Step, operands: list[_Value]) -> list[_Value]:
-        rule, shapes = step.rule, _shapes(step.inputs)
+    def _build(self, step: Operation, operands: list[_Value]) -> list[_Value]:
+        rule, shapes = step.rule, [aval_of(value).shape for value in step.inputs]
         out: Any = step.node.outputs[0].aval
         for operand in operands:
             if not rule.exact or (rule.watch_small and _is_smaller(operand, out.shape)):
@@ -121,7 +122,7 @@ class Translation:
         tensors = [operand.as_tensor(self._precision) for operand in operands]
         if not rule.elementwise:
             tensors = [broadcast(x, shape) for x, shape in zip(tensors, shapes, strict=True)]
-        built = build_under_transposes(rule, site, tensors)
+        built = build_under_transposes(step.node, rule, site, tensors)
         finite = out.dtype.kind in "iub" or (site.finite and not rule.singular)
         # A rule that changes nothing keeps the value, and with it what is known about the value.
         unchanged = {id(operand.tensor): operand for operand in operands}
@@ -148,7 +149,3 @@ class Translation:
 
 def _is_smaller(value: _Value, shape: Sequence[int]) -> bool:
     return value.array is None and math.prod(shape_of(value.tensor)) < math.prod(shape)
-
-
-def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [value.aval.shape for value in values]

@@ -2,7 +2,6 @@
 
 from . import arithmetic, functions, fused, linear, lookups, pooling, reductions, shapes
 from .rule import Rule, Site
-from .shapes import IDENTITIES
 
 RULES: dict[str, Rule] = {
     **arithmetic.RULES,
@@ -14,4 +13,4 @@ RULES: dict[str, Rule] = {
     **shapes.RULES,
 }
 
-__all__ = ["IDENTITIES", "RULES", "Rule", "Site", "fused"]
+__all__ = ["RULES", "Rule", "Site", "fused"]

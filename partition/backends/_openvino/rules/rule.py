@@ -66,8 +66,8 @@ class Rule:
     """Watch an operand that it broadcasts, which costs less than watching the result later."""
     singular: bool = False
     """Finite operands can give a result that is not."""
-    reorder: Callable[[Mapping[str, Any], list[int]], Mapping[str, Any]] | None = None
-    """Its parameters for operands that still need this transpose, if it can work on those."""
+    takes_any_order: bool = False
+    """It can work on operands that still need a transpose, given parameters for that order."""
     obstacle: Callable[[Node], str | None] | None = None
     """Why a node with these parameters cannot be built."""
 

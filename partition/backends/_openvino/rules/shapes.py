@@ -3,15 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from jaxgraph._analysis.folding import UNCHANGING
 
 from ..library import Tensor, op
 from .rule import Rule, Site
 from .tensors import along, constant, cut, pad, reshape, reverse, shape_of, transpose
-
-IDENTITIES = frozenset(
-    {"copy", "device_put", "name", "optimization_barrier", "pvary", "stop_gradient"}
-)
 
 
 def _broadcast_in_dim(site: Site, x: Tensor) -> Tensor:
@@ -65,19 +61,13 @@ def _move(build: Callable[..., Tensor], **traits: Any) -> Rule:
 
 
 RULES = {
-    **dict.fromkeys(IDENTITIES, _move(lambda site, *xs: list(xs), elementwise=True)),
+    **dict.fromkeys(UNCHANGING, _move(lambda site, *xs: list(xs), elementwise=True)),
     "broadcast_in_dim": _move(_broadcast_in_dim, elementwise=True),
     "concatenate": _move(
-        lambda site, *xs: op.concat(list(xs), site.params["dimension"]),
-        reorder=lambda params, order: {"dimension": order[params["dimension"]]},
+        lambda site, *xs: op.concat(list(xs), site.params["dimension"]), takes_any_order=True
     ),
     "iota": _move(_iota),
-    "pad": _move(
-        _pad,
-        reorder=lambda params, order: {
-            "padding_config": [params["padding_config"][axis] for axis in np.argsort(order)]
-        },
-    ),
+    "pad": _move(_pad, takes_any_order=True),
     "reshape": _move(_reshape),
     "rev": _move(lambda site, x: reverse(x, site.params["dimensions"])),
     "slice": _move(_slice),

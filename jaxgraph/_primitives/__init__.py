@@ -1,0 +1,48 @@
+"""One table of what each primitive does to axes, and what it costs. It knows nothing of `Graph`."""
+
+from .axes import AxisMap, AxisUse, Fate, reshape_groups
+from .table import (
+    COMMUTATIVE,
+    CONTRACTIONS,
+    CONVOLUTION,
+    ELEMENTWISE,
+    IDENTITIES,
+    LINEAR,
+    LOOKUPS,
+    MOVES,
+    PLACEMENTS,
+    REDUCTIONS,
+    SELECTING_WINDOWS,
+    TABLE,
+    VIEWS,
+    axis_map,
+    flops,
+    multiplies,
+    reordered_params,
+    terms_per_result,
+)
+
+__all__ = [
+    "COMMUTATIVE",
+    "CONTRACTIONS",
+    "CONVOLUTION",
+    "ELEMENTWISE",
+    "IDENTITIES",
+    "LINEAR",
+    "LOOKUPS",
+    "MOVES",
+    "PLACEMENTS",
+    "REDUCTIONS",
+    "SELECTING_WINDOWS",
+    "TABLE",
+    "VIEWS",
+    "AxisMap",
+    "AxisUse",
+    "Fate",
+    "axis_map",
+    "flops",
+    "multiplies",
+    "reordered_params",
+    "reshape_groups",
+    "terms_per_result",
+]

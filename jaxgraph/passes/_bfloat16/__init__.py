@@ -1,0 +1,74 @@
+"""Multiplies in bfloat16 and accumulates in float32. Everything else stays as it is."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jaxgraph._analysis.precision import Float32Needs
+from jaxgraph._compose import ENCLOSING, Reach
+from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._core.interpreter import rebind
+from jaxgraph._primitives import CONTRACTIONS
+from jaxgraph.partition import Backend, Decline, split
+
+from .._frozen import frozen_values, frozen_views
+from .rounded import NAME, Rounded
+from .support import select
+
+
+@Reach(
+    NAME,
+    f"backend {NAME!r}",
+    enters=(*ENCLOSING, "attention", "channels_last"),
+    seeks="a matmul or convolution",
+    is_in=lambda _, eqns: any(select(Node(eqn)) for eqn in eqns),
+)
+def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
+    needs = Float32Needs.of(graph)
+
+    def may_round(node: Node) -> bool | Decline:
+        verdict = select(node)
+        return Decline(needs.reason(node)) if verdict and node in needs.nodes else verdict
+
+    views = frozen_views(graph, filter(may_round, graph.walk()))
+    backend = Backend(
+        NAME,
+        lambda node: node in views or may_round(node),
+        lower=_lower,
+        connected=True,
+        differentiable=True,
+        quiet=True,
+    )
+    result = split(backend, dedup_subgraph)(graph)
+    if result.nodes == graph.nodes and result.notes == graph.notes:
+        return graph.with_notes(Note(f"Backend {NAME!r} found no product left to take."))
+    return result
+
+
+def _lower(region: Region) -> Callable[..., Any]:
+    def rounded(*inputs: Any) -> list[Any]:
+        frozen = frozen_values(region)
+
+        @cache
+        def weight(value: Var) -> Any:
+            with jax.ensure_compile_time_eval():
+                return jnp.asarray(frozen[value]).astype(jnp.bfloat16)
+
+        def run(node: Node, operands: list[Any]) -> Sequence[Any]:
+            if node.op not in CONTRACTIONS:  # a view, of a weight or of an earlier region's result
+                (result,) = node.outputs
+                return [frozen[result]] if result in frozen else rebind(node, operands)
+            pairs = zip(node.inputs, operands, strict=True)
+            operands = [weight(v) if isinstance(v, Var) and v in frozen else x for v, x in pairs]
+            return [Rounded.of(node)(*operands)]
+
+        return region._run(inputs, run)
+
+    return rounded
+
+
+BACKEND = Backend(NAME, passes=[_bfloat16])

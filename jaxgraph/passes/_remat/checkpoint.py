@@ -1,0 +1,117 @@
+"""`jax.checkpoint`, or a stand-in where XLA would undo it.
+
+On the CPU, JAX 0.10 drops a checkpoint's barrier and then merges the recomputation with the
+forward pass. The stand-in makes the recomputation wait for the cotangents. Unlike a
+`custom_vjp`, it keeps forward mode.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jaxgraph._core.call import Call, Callee, Flat, vmap_along
+from jaxgraph._jax.equations import without_tracers
+from jaxgraph._jax.tracing import default_platform, jvp_keeping_zeros, of_some
+from jaxgraph._jax.types import varying_axes
+
+from .delay import after_cotangents
+
+NAME = "rematerialize"
+
+
+def uses_stand_in() -> bool:
+    return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
+
+
+def checkpoint(fn: Flat) -> Flat:
+    """`fn`, saving only its inputs for the backward pass."""
+
+    def stand_in(*inputs: Any) -> Sequence[Any]:
+        # Depending on a value that varies over shard_map's axes would make every result vary.
+        if any(varying_axes(jax.typeof(x)) for x in inputs):
+            return jax.checkpoint(fn)(*inputs)
+        reference, closed_over = without_tracers(jax.make_jaxpr(lambda *xs: fn(*xs))(*inputs))
+        return Call(_Checkpoint(), reference)(*closed_over, *inputs)
+
+    return stand_in if uses_stand_in() else jax.checkpoint(fn)
+
+
+class _Checkpoint(Callee):
+    maker = NAME
+    is_wrapper = is_checkpoint = True
+
+    def remake(self, function: Flat) -> Flat:
+        return checkpoint(function)
+
+    def jvp(self, call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero)
+        outputs, operands = call(*primals), [*primals, *_pick(tangents, moving)]
+        nonzero: list[int] = []
+
+        def probe(*operands: Any) -> list[Any]:
+            tangents = _push_forward(call.run_reference, moving, operands)
+            nonzero.extend(i for i, t in enumerate(tangents) if type(t) is not ad.Zero)
+            return _pick(tangents, nonzero)
+
+        reference = jax.make_jaxpr(probe)(*operands)
+        linear = _Tangent(lambda *xs: _pick(call.run_reference(*xs), nonzero), moving)
+        found = dict(zip(nonzero, Call(linear, reference)(*operands), strict=True))
+        return outputs, [found.get(i, _zero_like(y)) for i, y in enumerate(outputs)]
+
+
+class _Tangent(Callee):
+    """The tangents of `fn`'s results, from its inputs and the tangents of those at `moving`."""
+
+    maker = NAME
+
+    def __init__(self, fn: Flat, moving: tuple[int, ...]) -> None:
+        self._fn, self._moving = fn, moving
+
+    def transpose(self, call: Call, cotangents: Sequence[Any], operands: Sequence[Any]) -> Any:
+        fn, moving = self._fn, self._moving
+        inputs, tangents = operands[: -len(moving)], operands[-len(moving) :]
+        live = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
+        if not live:
+            return [None] * len(operands)
+        given = _pick(cotangents, live)
+
+        def pull_back(inputs: Sequence[Any]) -> Any:
+            of_moving = of_some(lambda *xs: _pick(fn(*xs), live), inputs, moving)
+            return jax.vjp(of_moving, *_pick(inputs, moving))[1](given)
+
+        forward = jax.make_jaxpr(fn)(*inputs).jaxpr
+        pairs = zip(
+            after_cotangents(pull_back, forward, inputs, moving, given), tangents, strict=True
+        )
+        return [None] * len(inputs) + [ct if ad.is_undefined_primal(t) else None for ct, t in pairs]
+
+    def batch(self, call: Call, axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
+        moving, out_dims = self._moving, [0] * len(call.reference.out_avals)
+        input_dims = dims[: -len(moving)]
+        if _pick(input_dims, moving) != list(dims[-len(moving) :]):
+            return vmap_along(axis, dims)(call.run_reference)(*operands), out_dims
+        fn = vmap_along(axis, input_dims)(self._fn)
+
+        def push_forward(*operands: Any) -> list[Any]:
+            return list(map(ad.instantiate_zeros, _push_forward(fn, moving, operands)))
+
+        return Call(_Tangent(fn, moving), jax.make_jaxpr(push_forward)(*operands))(
+            *operands
+        ), out_dims
+
+
+def _pick(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    return [items[i] for i in positions]
+
+
+def _zero_like(x: Any) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _push_forward(fn: Flat, moving: tuple[int, ...], operands: Sequence[Any]) -> list[Any]:
+    inputs = operands[: len(operands) - len(moving)]
+    given = dict(zip(moving, operands[len(inputs) :], strict=True))
+    tangents = [given[i] if i in given else _zero_like(x) for i, x in enumerate(inputs)]
+    return jvp_keeping_zeros(fn, inputs, tangents)[1]
