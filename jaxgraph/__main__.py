@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from . import GraphError, MismatchError, optimize_for, partition, verify
-from ._core.signature import Layout, is_array
+from ._core.signature import Template, is_array
 from ._demo import small_resnet
 from ._errors import did_you_mean
 from ._timing import median_seconds
@@ -91,11 +91,11 @@ def _run(arguments: argparse.Namespace) -> None:
     with _progress("Loading the function"):
         fn, args = _build(arguments.target) if arguments.target else small_resnet()
 
-    layout, arrays = Layout.split(args, is_array)
+    template, arrays = Template.split(args, is_array)
     arrays = jax.device_put(arrays)
 
     def of_arrays(*arrays: Any) -> Any:
-        return fn(*layout.fill(arrays))
+        return fn(*template.fill(arrays))
 
     optimized = optimize_for(of_arrays, backend, **options)
     with _progress("Partitioning"):

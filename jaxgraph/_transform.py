@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 import jax
 
 from ._core import Graph, trace
-from ._core.signature import Layout, is_array, is_array_or_float
+from ._core.signature import Template, is_array, is_array_or_float
 from ._core.trace import check_callable
 from ._errors import GraphError
 from ._jax.source import current_line, short
@@ -90,9 +90,9 @@ def run_pass(function: Pass, graph: Graph) -> Graph:
                 f"The pass {name} changed the graph's {side} from {list(map(describe, old))} to "
                 f"{list(map(describe, new))}. A pass must keep them; edit with graph.replace."
             )
-    if result._layouts is graph._layouts:
+    if result._templates is graph._templates:
         return result
-    return dataclasses.replace(result, _layouts=graph._layouts)
+    return dataclasses.replace(result, _templates=graph._templates)
 
 
 class _Planner:
@@ -110,10 +110,10 @@ class _Planner:
         candidates = []
         with self._lock:
             for is_traced in (is_array_or_float, is_array):
-                layout, arrays = Layout.split((args, kwargs), is_traced)
-                key = (context, layout.key(), tuple(map(jax.typeof, arrays)))
+                template, arrays = Template.split((args, kwargs), is_traced)
+                key = (context, template.key(), tuple(map(jax.typeof, arrays)))
                 known = self._plans.get(key)
-                if known and known._layouts and known._layouts[0].can_stand_for(layout):
+                if known and known._templates and known._templates[0].can_stand_for(template):
                     self._plans.move_to_end(key)
                     return known, arrays
                 candidates.append((key, arrays))

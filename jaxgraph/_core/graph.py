@@ -47,8 +47,8 @@ class Graph(GraphView):
         return Inliner(cls, {}).graph(closed, closed.jaxpr.invars)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._layouts:
-            arrays = self._layouts[0].arrays_of((args, kwargs))
+        if self._templates:
+            arrays = self._templates[0].arrays_of((args, kwargs))
         else:
             arrays = jax.tree.leaves((args, kwargs))
         return self._run(check_arrays(arrays, self.inputs, "the graph"))
@@ -112,4 +112,4 @@ class Graph(GraphView):
                 f"The function called at {line} cannot be traced: {self._not_traceable}"
             )
         outputs = evaluate(self.jaxpr, *arrays)
-        return self._layouts[1].fill(outputs) if self._layouts else outputs
+        return self._templates[1].fill(outputs) if self._templates else outputs

@@ -42,7 +42,9 @@ def multipliers(graph: GraphView, key: str, argnum: int) -> Any:
             "Choose lr_mult or wd_mult."
         )
     key = plain_key(key)
-    arguments: Any = graph._layouts[0].fill(graph.inputs) if graph._layouts else (graph.inputs, {})
+    arguments: Any = (
+        graph._templates[0].fill(graph.inputs) if graph._templates else (graph.inputs, {})
+    )
     if isinstance(argnum, bool) or not (
         isinstance(argnum, Integral) and 0 <= argnum < len(arguments[0])
     ):

@@ -17,7 +17,7 @@ from jaxgraph._jax.types import as_array, describe, same_shape_and_dtype
 
 from .snapshot import Snapshot
 
-_ARRAY = object()  # stands where a layout has an array
+_ARRAY = object()  # stands where a template has an array
 
 
 def is_array(leaf: Any) -> bool:
@@ -35,7 +35,7 @@ def is_array_or_number(leaf: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class Template:
     """A pytree with its arrays taken out."""
 
     structure: PyTreeDef
@@ -47,23 +47,23 @@ class Layout:
         leaves, structure = jax.tree.flatten(tree)
         traced = list(map(is_traced, leaves))
         pairs = list(zip(leaves, traced, strict=True))
-        layout = cls(structure, tuple(_ARRAY if taken else leaf for leaf, taken in pairs))
-        return layout, [leaf for leaf, taken in pairs if taken]
+        template = cls(structure, tuple(_ARRAY if taken else leaf for leaf, taken in pairs))
+        return template, [leaf for leaf, taken in pairs if taken]
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         supply = iter(arrays)
         return self.structure.unflatten(next(supply) if x is _ARRAY else x for x in self.leaves)
 
     def key(self, *, closures: bool = True) -> Hashable:
-        """Equal for two layouts only if no function can tell them apart."""
+        """Equal for two templates only if no function can tell them apart."""
         return self.structure, Snapshot([self._static_data(), self.leaves], closures=closures)
 
     def accepting_present_state(self) -> Self:
-        """A layout whose `arrays_of` also accepts the fixed leaves as they are now."""
+        """A template whose `arrays_of` also accepts the fixed leaves as they are now."""
         return dataclasses.replace(self, accepted=(*self.accepted, self._snapshots()))
 
     def can_stand_for(self, other: Self) -> bool:
-        """Whether its own leaves are still as good as those of a layout that has its first key.
+        """Whether its own leaves are still as good as those of a template that has its first key.
 
         A graph keeps using them: it may return one, and traces a derivative rule on first need.
         """
@@ -76,7 +76,7 @@ class Layout:
         if structure != self.structure:
             raise _misfit(f"it takes (args, kwargs) as {self.structure} and got {structure}")
         pairs = list(zip((leaf for _, leaf in found), self.leaves, strict=True))
-        given = Layout(structure, tuple(_ARRAY if old is _ARRAY else new for new, old in pairs))
+        given = Template(structure, tuple(_ARRAY if old is _ARRAY else new for new, old in pairs))
         for position, snapshot in given._snapshots().items():
             if any(snapshot == state[position] for state in self.accepted):
                 continue

@@ -10,7 +10,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
 from .graph import Graph
-from .signature import Layout, argument_name, is_array, is_array_or_float, is_array_or_number
+from .signature import Template, argument_name, is_array, is_array_or_float, is_array_or_number
 from .snapshot import Snapshot
 
 
@@ -48,24 +48,24 @@ def check_callable(fn: object) -> None:
 
 
 def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Graph:
-    layout, arrays = Layout.split(arguments, is_traced)
-    layout = layout.accepting_present_state()
-    result_layouts = []
+    template, arrays = Template.split(arguments, is_traced)
+    template = template.accepting_present_state()
+    result_templates = []
 
     def flat(*tracers: Any) -> list[Any]:
-        args, kwargs = layout.fill(tracers)
+        args, kwargs = template.fill(tracers)
         check_unchanged = _watch((args, kwargs))
         result = fn(*args, **kwargs)
         check_unchanged()
-        result_layout, outputs = Layout.split(result, is_array_or_number)
-        _check_no_hidden_arrays(result_layout)
-        result_layouts.append(result_layout)
+        result_template, outputs = Template.split(result, is_array_or_number)
+        _check_no_hidden_arrays(result_template)
+        result_templates.append(result_template)
         return outputs
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", "function")
     graph = Graph.from_jaxpr(jax.make_jaxpr(flat)(*arrays))
-    layout = layout.accepting_present_state()  # Tracing may have filled a cache in an argument.
-    return dataclasses.replace(graph, _layouts=(layout, result_layouts[-1]))
+    template = template.accepting_present_state()  # Tracing may have filled a cache in an argument.
+    return dataclasses.replace(graph, _templates=(template, result_templates[-1]))
 
 
 def _watch(arguments: Any) -> Callable[[], None]:
@@ -95,7 +95,7 @@ def _watch(arguments: Any) -> Callable[[], None]:
     return check
 
 
-def _check_no_hidden_arrays(result: Layout) -> None:
+def _check_no_hidden_arrays(result: Template) -> None:
     for leaf in result.leaves:
         if Snapshot([leaf], closures=False).tracers:
             raise GraphError(

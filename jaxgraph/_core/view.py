@@ -16,7 +16,7 @@ from jaxgraph._jax.types import Value, is_ref, variables
 
 from . import order
 from .node import Node, Note, Region
-from .signature import Layout
+from .signature import Template
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -31,7 +31,7 @@ class GraphView:
     _fixed: Mapping[Var, Any]
     _is_high: bool
     # The pytrees of (args, kwargs) and of the result; None for flat lists.
-    _layouts: tuple[Layout, Layout] | None = None
+    _templates: tuple[Template, Template] | None = None
     # Why it cannot run under jit, if it cannot.
     _not_traceable: str = ""
     # The bundled passes that led to it, so that a later one can run ahead of them.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxgraph._core import Graph
-from jaxgraph._core.signature import Layout, argument_name
+from jaxgraph._core.signature import Template, argument_name
 
 # A pytree with more arrays than this is taken for weights, whose edges would bury the picture.
 _MOST_IN_ARGUMENT = 3
@@ -20,16 +20,16 @@ class End(NamedTuple):
 
 
 def inputs_of(graph: Graph) -> list[End]:
-    if graph._layouts is None:
+    if graph._templates is None:
         return _numbered("input", len(graph.inputs))
-    paths = _paths(graph._layouts[0], len(graph.inputs))
+    paths = _paths(graph._templates[0], len(graph.inputs))
     return _choose([argument_name(path) for path in paths], [path[:2] for path in paths])
 
 
 def outputs_of(graph: Graph) -> list[End]:
-    if graph._layouts is None:
+    if graph._templates is None:
         return _numbered("output", len(graph.outputs))
-    paths = _paths(graph._layouts[1], len(graph.outputs))
+    paths = _paths(graph._templates[1], len(graph.outputs))
     names = ["output" + jax.tree_util.keystr(path) for path in paths]
     return _choose(names, [path[:1] for path in paths])
 
@@ -38,9 +38,9 @@ def _numbered(noun: str, number: int) -> list[End]:
     return _choose([f"{noun} {index}" for index in range(number)], range(number))
 
 
-def _paths(layout: Layout, arrays: int) -> list[tuple[Any, ...]]:
+def _paths(template: Template, arrays: int) -> list[tuple[Any, ...]]:
     mark = object()
-    found, _ = jax.tree.flatten_with_path(layout.fill([mark] * arrays))
+    found, _ = jax.tree.flatten_with_path(template.fill([mark] * arrays))
     return [path for path, leaf in found if leaf is mark]
 
 

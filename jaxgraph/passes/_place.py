@@ -90,8 +90,8 @@ def place_arguments(placed: Transformed[..., Any], /, *args: Any, **kwargs: Any)
     def put(array: Any, value: object) -> Any:
         return jax.device_put(array, homes[id(value)]) if id(value) in homes else array
 
-    assert graph._layouts, "a transformed function's graph is traced, so it knows its arguments"
-    return tuple(jax.tree.map(put, args, graph._layouts[0].fill(graph.inputs)[0]))
+    assert graph._templates, "a transformed function's graph is traced, so it knows its arguments"
+    return tuple(jax.tree.map(put, args, graph._templates[0].fill(graph.inputs)[0]))
 
 
 def _run_in_stages(graph: Graph, whole: Region, devices: Sequence[Device], *inputs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxgraph._core.signature import Layout, is_array_or_number
+from jaxgraph._core.signature import Template, is_array_or_number
 
 from ._dot import as_jit_argument, is_scipy
 
@@ -22,7 +22,7 @@ class Batch:
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Batch":
         batch = jax.tree.map(_as_arrays, (args, kwargs))
-        layout, arrays = Layout.split(batch, is_array_or_number)
+        layout, arrays = Template.split(batch, is_array_or_number)
         return cls(arrays, Fixed(layout.key(), layout))
 
     def bind(self, loss_fn: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -43,12 +43,12 @@ class Fixed:
     """A static argument of jit that need not be hashable itself."""
 
     key: Hashable
-    layout: Layout = dataclasses.field(compare=False)
+    layout: Template = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, value: Any) -> "Fixed":
         """For a function to trace. As under jit, what it closes over is read once."""
-        layout, _ = Layout.split(value, lambda _: False)
+        layout, _ = Template.split(value, lambda _: False)
         return cls(layout.key(closures=False), layout)
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgraph._core.signature import Layout, is_array
+from jaxgraph._core.signature import Template, is_array
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
@@ -33,7 +33,7 @@ class Skeleton:
     is_buffer: tuple[bool, ...]
     """One entry for each carried array: whether it is floating, and yet no parameter."""
     key: Any
-    layout: Layout = field(compare=False)
+    layout: Template = field(compare=False)
     buffers: Mapping[str, jax.ShapeDtypeStruct] = field(default_factory=dict, compare=False)
 
     @classmethod
@@ -55,7 +55,9 @@ class Skeleton:
                 return x
             return RowSparse.tree_unflatten(x.shape, (jax.ShapeDtypeStruct(x.shape, x.dtype), None))
 
-        layout, _ = Layout.split(jax.tree.map(stored_whole, tree, is_leaf=is_row_sparse), is_taken)
+        layout, _ = Template.split(
+            jax.tree.map(stored_whole, tree, is_leaf=is_row_sparse), is_taken
+        )
         trained, carried, buffers, is_trained, is_buffer = [], [], {}, [], []
         for (path, x), is_fixed in zip(found, find_buffers(tree, is_row_sparse), strict=True):
             if not (is_row_sparse(x) or is_taken(x)):

@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from jaxgraph._core import trace
-from jaxgraph._core.signature import Layout, is_array, is_array_or_float
+from jaxgraph._core.signature import Template, is_array, is_array_or_float
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
@@ -36,7 +36,7 @@ class TracedLoss:
         def flat_loss(model: Any) -> list[Any]:
             result = loss(model)
             _check_result(result, has_aux)
-            self._result_layout, arrays = Layout.split(result, is_array)
+            self._result_layout, arrays = Template.split(result, is_array)
             return arrays
 
         stand_ins = [abstract(x) if is_row_sparse(x) or not is_array(x) else x for x in trained]
