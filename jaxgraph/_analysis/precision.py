@@ -10,9 +10,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.subjaxprs import carried_inputs, nested_equations, operand_flows
-from jaxgraph._jax.types import Value, aval_of
+from jaxgraph._jax.types import Value, aval_of, is_ref, variables
 
 _STEPS_AND_WAVES = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")
+_WAVES_IF_COMPLEX = ("exp", "exp2", "expm1", "pow", "sinh", "cosh", "tanh", "logistic")
 _CONVERSIONS = ("convert_element_type", "bitcast_convert_type")
 
 
@@ -28,14 +29,13 @@ class Float32Needs:
         self._exact = exact
 
     @classmethod
-    def of(
-        cls, graph: Graph, outputs: Mapping[int, Node] | None = None, exact: Collection[Var] = ()
-    ) -> "Float32Needs":
-        """`outputs` are those of the graph that feed such a node outside it. A result in `exact`
-        is computed in float32 in any case, so it asks nothing of its operands."""
+    def of(cls, graph: Graph, exact: Collection[Var] = ()) -> "Float32Needs":
+        """A result in `exact` is computed in float32 anyway, so it asks nothing of its operands."""
         needs = cls(exact)
-        needs._ask(graph.outputs, outputs or {})
-        needs._trace_back(graph.nodes)
+        refs = -1
+        # A loop may write to a Ref after the read that sees it on the next turn.
+        while refs != (refs := sum(map(is_ref, needs.values))):
+            needs._trace_back(graph.nodes)
         return needs
 
     def among(self, values: Iterable[Value]) -> dict[int, Node]:
@@ -59,23 +59,29 @@ class Float32Needs:
             asked = self.among(node.outputs)
             is_exact = any(value in self._exact for value in node.outputs)
             inside = () if is_exact else (node.eqn, *nested_equations(node.eqn))
-            if not asked and not any(map(_is_sensitive, inside)):
+            written = [
+                self.values[v] for v in variables(node.inputs) if is_ref(v) and v in self.values
+            ]
+            if not (asked or written or any(map(_is_sensitive, inside))):
                 continue
-            cause = self.nodes[node] = next(iter(asked.values()), node)
+            cause = self.nodes[node] = next(iter([*asked.values(), *written]), node)
             flows = operand_flows(node.eqn)
             if not flows or not _results_line_up(node.eqn, [body for body, _ in flows]):
                 self._ask(node.inputs, dict.fromkeys(range(len(node.inputs)), cause))
                 continue
             for position, (body, operands) in enumerate(flows):
-                self._ask(operands, self._through(node, position, body, asked))
+                self._ask(operands, self._through(node, position, body, operands, asked))
 
     def _through(
-        self, node: Node, position: int, body: Jaxpr, asked: dict[int, Node]
+        self, node: Node, position: int, body: Jaxpr, operands: list[Value], asked: dict[int, Node]
     ) -> dict[int, Node]:
         """The body's inputs that must be float32. What a loop carries is followed round again."""
         # JAX shares the body of a call among its callers, so each caller gets a record of its own.
         record = self if node.bodies else Float32Needs()
         nodes = node.bodies[position].nodes if node.bodies else list(map(Node, body.eqns))
+        record._ask(
+            body.invars, {i: x for i, x in self.among(operands).items() if is_ref(operands[i])}
+        )
         while True:
             if len(body.outvars) == len(node.outputs):
                 record._ask(body.outvars, asked)
@@ -94,8 +100,8 @@ def _is_sensitive(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in _CONVERSIONS:
         return _is_inexact(eqn.invars[0]) and _is_of_kind(eqn.outvars[0], jnp.integer)
-    if name == "exp":  # of an imaginary angle
-        return _is_of_kind(eqn.invars[0], jnp.complexfloating)
+    if name in _WAVES_IF_COMPLEX:
+        return _is_of_kind(eqn.outvars[0], jnp.complexfloating)
     return name in _STEPS_AND_WAVES and _is_inexact(eqn.invars[0])
 
 

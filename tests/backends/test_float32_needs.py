@@ -28,10 +28,23 @@ def carried(x):
     return lax.scan(lambda h, _: (x @ W, jnp.sin(h)), x, length=2)[1][1]
 
 
+def through_a_ref(x):
+    angles = jax.new_ref(jnp.zeros_like(x))
+
+    def turn(*_):
+        wave = jnp.sin(angles[...])
+        angles[...] = x @ W
+        return None, wave
+
+    return lax.scan(turn, None, length=2)[1][1]
+
+
 FEATURES = {
     "angle": lambda x: jnp.sin(x @ W),
     "two matmuls back": lambda x: jnp.cos(jnp.tanh(x @ HEAD) @ W),
     "imaginary angle": lambda x: jnp.exp(1j * (x @ W)).real,
+    "imaginary power": lambda x: (jnp.e ** (1j * (x @ W))).real,
+    "through a Ref": through_a_ref,
     "remainder": lambda x: jnp.mod(x @ W, 3.0),
     "index": lambda x: TABLE[abs(x @ W * 4).astype(jnp.int32)],
     "unsigned": lambda x: (abs(x @ W) * 2).astype(jnp.uint8) % 3 * 1.0,

@@ -272,7 +272,7 @@ def _pools(shape):
     monoids = (("max", lax.max, -np.inf), ("min", lax.min, np.inf), ("sum", lax.add, 0.0))
     for (name, fn, start), axes in itertools.product(monoids, {(rank - 1,), (1, 2), (2, 3)}):
         if max(axes) < rank:
-            window = [1 + (axis in axes) for axis in range(rank)]
+            window = [1 + (axis in axes) * (3 - len(axes)) for axis in range(rank)]
 
             def pool(x, fn=fn, start=start, window=window):
                 return lax.reduce_window(x, start, fn, window, window, "SAME")

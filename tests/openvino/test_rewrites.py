@@ -9,7 +9,7 @@ from jax import lax
 
 import jaxgraph as jg
 
-from .checks import normal, on_engine
+from .checks import left_to_xla, normal, on_engine
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -163,3 +163,31 @@ def test_numpy_weights_are_copied_for_recomputing_too():
     fast = on_engine(lambda x: jax.nn.relu(x @ weights), np.ones_like(x))
     weights *= 5
     np.testing.assert_array_equal(fast(x)[0], [3, 3])
+
+
+@pytest.mark.parametrize("window", [(1, 41), (7, 7), (2, 2)])
+def test_window_sums_of_whole_numbers_are_exact(window):
+    image = np.random.default_rng(0).integers(0, 256, (12, 48)).astype(np.float32)
+    on_engine(lambda x: lax.reduce_window(x, 0.0, lax.add, window, (1, 1), "SAME"), image, **EXACT)
+
+
+@pytest.mark.parametrize(("weight", "shift"), [(1, 1.7e9), (1, 1000), (0.5, 0.85e9)])
+def test_a_shift_after_exact_sums_stays_before_its_scale_when_more_sums_follow(weight, shift):
+    def fn(x):
+        return ((x @ (weight * np.eye(2, dtype="f4")) - shift) / 3600) @ normal(2, 8)
+
+    start = np.float32(shift / weight)
+    on_engine(fn, start + np.spacing(start) * np.arange(8, dtype="f4").reshape(4, 2), atol=0)
+
+
+def test_a_scalar_can_be_tiled():
+    on_engine(lambda x: (y := x * 2, jnp.tile(y, ())), jnp.float32(3))
+
+
+def test_too_many_axes_stay_in_xla():
+    left_to_xla(lambda x: x + 1, jnp.ones((2,) * 13, int), op="add", reason="at most 12 axes")
+
+    def spread(x):
+        return lax.pad(x, 0, [(0, 0, 1)] + [(0, 0, 0)] * 11)
+
+    left_to_xla(spread, jnp.ones((2,) * 12, int), op="pad", reason="more than 12 axes")

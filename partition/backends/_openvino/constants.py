@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from .library import op, passes
 from .rules.tensors import CONVOLUTIONS, is_constant, is_inline
 
+_LARGE_SHIFT = 1024
 _SHIFTS = ("Add", "Subtract")
 _EPILOGUE = (*_SHIFTS, "Multiply", "Maximum", "Minimum")
 _ACTIVATIONS = ("Clamp", "Gelu", "HSwish", "Relu", "Swish", "Tanh")
@@ -40,19 +41,21 @@ _ELEMENTWISE = frozenset(
 def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
     """Give the model further inputs in place of constants, and return their values.
 
-    OpenVINO folds an epilogue into the weights, which is as exact as the sums themselves. With
-    `keep_order` it may not where that rounding could show, in case the sums are exact.
+    OpenVINO folds an epilogue into the weights, which adds one rounding of the sums' size. With
+    `keep_order` it may not where that could show.
     """
     passes.ConstantFolding().run_on_model(model)
     inputs: dict[object, tuple[Any, NDArray[Any]]] = {}
     channel_axes: dict[int, int] = {}
     nodes = model.get_ordered_ops()
-    exposed = _exposed(nodes) if keep_order else set()
+    exposed = _exposed(nodes)
     for node in nodes:
         if (axis := _channel_axis(node, channel_axes)) is not None:
             channel_axes[node.get_instance_id()] = axis
-            if node.get_instance_id() in exposed:
-                _keep_apart(node)
+            if node.get_instance_id() in exposed or _shows_rounding(node):
+                exposed.update(port.get_node().get_instance_id() for port in _readers(node))
+                if keep_order:
+                    _keep_apart(node)
         elif node.get_type_name() in _ELEMENTWISE:
             for port in node.inputs():
                 source = port.get_source_output().get_node()
@@ -70,6 +73,26 @@ def _exposed(nodes: Sequence[Any]) -> set[int]:
         if kind in _EXPOSING or (node.get_instance_id() in found and kind not in _SUMS):
             found.update(x.get_node().get_instance_id() for x in node.input_values())
     return found
+
+
+def _shows_rounding(node: Any) -> bool:
+    """Whether it has whole weights, whose sums may be exact, or takes a large offset away."""
+    kind = node.get_type_name()
+    if kind not in (*_SUMS, *_SHIFTS) or not any(map(is_constant, node.input_values())):
+        return False
+    values = node.input_value(1 - _computed_port(node).get_index()).get_node().data.ravel()
+    if kind in _SHIFTS:
+        return bool(abs(values).max() > _LARGE_SHIFT)
+    some = values[:: 1 + values.size // 4096]
+    return bool((some == np.rint(some)).all())
+
+
+def _readers(node: Any) -> list[Any]:
+    """Those that may continue its epilogue."""
+    ports = node.output(0).get_target_inputs()
+    return [
+        port for port in ports if port.get_node().get_type_name() in (*_EPILOGUE, *_ACTIVATIONS)
+    ]
 
 
 def _input_for(constant: Any, inputs: dict[object, tuple[Any, NDArray[Any]]]) -> Any:

@@ -19,7 +19,7 @@ from .constants import hide_constants
 from .hazards import fence_hazards
 from .library import ov
 from .program import Program
-from .support import ENGINE_TYPES
+from .support import ENGINE_TYPES, MAX_RANK
 from .translate import Translation
 
 _log = logging.getLogger("jaxgraph")
@@ -57,6 +57,8 @@ class Engine:
             # It shares the cores with XLA, and runs on XLA's threads.
             "ENABLE_CPU_PINNING": False,
         }
+        if any(len(x.shape) > MAX_RANK for node in model.get_ops() for x in node.outputs()):
+            raise RuntimeError(f"it needs an array of more than {MAX_RANK} axes on the way")
         fence_hazards(model)
         self._hidden = hide_constants(model, keep_order=precision == "f32")
         self._compiled = _core().compile_model(model, "CPU", settings)

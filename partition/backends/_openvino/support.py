@@ -14,6 +14,8 @@ from jaxgraph._jax.subjaxprs import bodies_of, is_checkpoint, primal_of
 from ... import Decline
 from .rules import RULES
 
+# More would end the process.
+MAX_RANK = 12
 # The engine computes in three types. It holds the narrower ones in a type that loses nothing.
 ENGINE_TYPES: dict[Any, Any] = {
     np.dtype(narrow): np.dtype(wide)
@@ -72,6 +74,8 @@ def _type_obstacle(aval: Any) -> str | None:
         return f"the engine has no type for {aval.str_short()}"
     if not all(isinstance(size, int) and size > 0 for size in aval.shape):
         return f"the engine needs fixed sizes above zero, not {aval.str_short()}"
+    if aval.ndim > MAX_RANK:
+        return f"the engine takes at most {MAX_RANK} axes, not {aval.ndim}"
     if any(axis is not None for axis in aval.sharding.spec):
         return "its array is sharded (use jax.shard_map to run an engine on each shard)"
     return None

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .rule import Rule, Site
-from .tensors import pad, reshape, scalar_like, shape_of, transpose, untranspose
+from .tensors import constant, pad, reshape, scalar_like, shape_of, transpose, untranspose
 
 _MAX_AXES = 3
+_MAX_ONES = 2**20
 
 
 class _Windows(NamedTuple):
@@ -52,11 +55,18 @@ def _min(x: Tensor, windows: _Windows) -> Tensor:
 
 def _sum(x: Tensor, windows: _Windows) -> Tensor:
     x = pad(x, [(0, 0), (0, 0), *windows.padding], scalar_like(x, 0))
-    none = [0] * len(windows.sizes)
-    mean = op.avg_pool(
-        x, windows.strides, none, none, windows.sizes, False, dilations=windows.dilations
-    )
-    return op.multiply(mean, scalar_like(x, math.prod(windows.sizes)))
+    none, count = [0] * len(windows.sizes), math.prod(windows.sizes)
+    if count.bit_count() == 1:
+        sizes, dilations = windows.sizes, windows.dilations
+        mean = op.avg_pool(x, windows.strides, none, none, sizes, False, dilations=dilations)
+        return op.multiply(mean, scalar_like(x, count))
+    # Any other mean is rounded, and a count made from it can fall just short of a whole number.
+    batch, channels, *places = shape_of(x)
+    groups = channels if channels * count <= _MAX_ONES else 1
+    ones = constant(np.ones([groups, 1, 1, *windows.sizes]), np.float32)
+    x = reshape(x, [batch * channels // groups, groups, *places])
+    total = op.group_convolution(x, ones, windows.strides, none, none, windows.dilations)
+    return reshape(total, [batch, channels, *shape_of(total)[2:]])
 
 
 def _sum_obstacle(node: Node) -> str | None:

@@ -52,6 +52,11 @@ def _pad(site: Site, x: Tensor, value: Tensor) -> Tensor:
     return pad(x, [(before, after) for before, after, _ in config], value) if config else x
 
 
+def _tile(site: Site, x: Tensor) -> Tensor:
+    # The engine's kernel writes nothing for a scalar.
+    return x if shape_of(x) == site.shape else op.tile(x, constant(site.params["reps"]))
+
+
 def _iota(site: Site) -> Tensor:
     raise AssertionError("a node with no operands is folded into a constant")
 
@@ -74,7 +79,7 @@ RULES = {
     "split": _move(_split),
     "squeeze": _move(lambda site, x: reshape(x, site.shape)),
     "stack": _move(_stack),
-    "tile": _move(lambda site, x: op.tile(x, constant(site.params["reps"]))),
+    "tile": _move(_tile),
     "transpose": _move(lambda site, x: transpose(x, site.params["permutation"])),
     "unstack": _move(_unstack),
 }
