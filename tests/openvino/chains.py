@@ -208,7 +208,7 @@ def _fault(chain, operands, actual, deferred):
     """Rounding may move a result, but no further than nudging each step by its own error does."""
     rng = np.random.default_rng(0)
     x = np.broadcast_to(operands[0], (1 + _NUDGES, *operands[0].shape))
-    is_tame, overflows = np.ones(len(_KINDS), bool), np.zeros(len(_KINDS), bool)
+    is_tame, excused = np.ones(len(_KINDS), bool), np.zeros(len(_KINDS), bool)
     is_tame[_KINDS.index("edges") :] = False
     with np.errstate(all="ignore"):
         for step, other in zip(chain.steps, operands[1:], strict=True):
@@ -218,14 +218,18 @@ def _fault(chain, operands, actual, deferred):
                 was_finite &= _each_kind(np.isfinite(array))
                 if array.dtype == INT and step.operation in ("div", "rem", "take"):
                     is_tame &= _each_kind(array != 0) & (step.operation != "take")
+            if step.operation == "prod":  # Whether it overflows depends on the order of factors.
+                largest, _ = _on_xla(step, np.maximum(abs(x), 1), other)
+                excused |= was_finite & ~_each_kind(np.isfinite(largest[0]))
             y, sizes = _on_xla(step, x, other)
             x, error = _nudged(rng, y, sizes, step)
             is_finite = _each_kind(np.isfinite(x).all(0))
             is_tame &= was_finite & is_finite & _each_kind(abs(y[0].astype(float)) < 2**22)
             if step is not chain.steps[-1] and step.operation in _UNWATCHED:
-                overflows |= was_finite & ~is_finite
-            # Whether a long product overflows depends on the order of its factors.
-            overflows[_KINDS.index("edges")] |= step.operation == "prod"
+                excused |= was_finite & ~is_finite
+            if step.error == "sums" and step is chain.steps[0] and len(chain.steps) > 2:
+                # Four nudges cannot follow a sum that has cancelled through two more steps.
+                excused |= ~_each_kind(np.broadcast_to(error, y.shape[1:]) < 0.1)
         if y.dtype == FLOAT:
             spread = np.nan_to_num(abs(y - y[0]), nan=0, posinf=np.inf).max(0)
             close = abs(actual - y[0]) <= 2 * (spread + error) + _TINY
@@ -240,9 +244,9 @@ def _fault(chain, operands, actual, deferred):
             )
         else:
             right = (y.min(0) <= actual) & (actual <= y.max(0))
-    if (needless := deferred & is_tame).any() and not chain.has_edge_constants:
+    if (needless := deferred & is_tame & ~excused).any() and not chain.has_edge_constants:
         return f"it defers {_KINDS[needless.argmax()]} inputs to XLA"
-    right[deferred | overflows] = True
+    right[deferred | excused] = True
     if right.all():
         return None
     kind, *index = place = tuple(np.argwhere(~right)[0].tolist())

@@ -272,7 +272,8 @@ def _pools(shape):
     monoids = (("max", lax.max, -np.inf), ("min", lax.min, np.inf), ("sum", lax.add, 0.0))
     for (name, fn, start), axes in itertools.product(monoids, {(rank - 1,), (1, 2), (2, 3)}):
         if max(axes) < rank:
-            window = [1 + (axis in axes) * (3 - len(axes)) for axis in range(rank)]
+            # JAX 0.10 counts twice in a batch of windows that are padded around an axis of one.
+            window = [4 - len(axes) if a in axes and n > 1 else 1 for a, n in enumerate(shape)]
 
             def pool(x, fn=fn, start=start, window=window):
                 return lax.reduce_window(x, start, fn, window, window, "SAME")

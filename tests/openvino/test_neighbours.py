@@ -4,6 +4,8 @@
 """
 
 import functools
+import itertools
+import math
 import random
 import zlib
 
@@ -75,7 +77,8 @@ def with_edge_constants(chains, share):
 def sampled(seed, count, length):
     """Chains on one random shape. Half of their steps are arithmetic or kernels."""
     rng = random.Random(seed)
-    shape = tuple(rng.choice(SIZES) for _ in range(1 + seed % 4))
+    shapes = (tuple(rng.choice(SIZES) for _ in range(1 + seed % 4)) for _ in itertools.count())
+    shape = next(shape for shape in shapes if math.prod(shape) < 1000)
     for _ in range(count):
         start = state = shape, rng.choice([FLOAT] * 6 + [INT, INT, BOOL])
         chosen = []
