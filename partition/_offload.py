@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
+from jaxgraph._compose import ENGINES
 from jaxgraph._core import Region
 from jaxgraph._core.call import Call, Callee, Flat, Target
 from jaxgraph._core.interpreter import evaluate
@@ -51,6 +52,8 @@ class _Offloaded(Callee):
     ) -> None:
         self.maker, self._platforms = backend.name, backend.platforms
         self._redo, self._differentiable = redo, differentiable
+        # A bundled engine only picks among equal gradients. A user's may give any.
+        self.derives_from_reference = backend.lower_for_grad is None or backend.name in ENGINES
 
     def implementation(self, call: Call, target: Target) -> Flat:
         is_served = self._platforms is None or target.is_only(*self._platforms)

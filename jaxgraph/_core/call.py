@@ -60,6 +60,8 @@ class Callee:
     """It always runs its reference, and differs only in its derivatives."""
     is_checkpoint = False
     """It is a wrapper that takes everything from its reference, so that is a body to edit."""
+    derives_from_reference = False
+    """Its derivatives are known to be its reference's, up to rounding, so `remake` keeps them."""
 
     def __repr__(self) -> str:
         return f"<{self.maker}>"

@@ -119,6 +119,13 @@ def primal_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return eqn.params["reference"] if is_wrapper else None
 
 
+def is_call(eqn: JaxprEqn) -> bool:
+    """Whether it only runs its one sub-jaxpr, once and on its operands."""
+    return (
+        eqn.primitive.name in ("jit", "closed_call") or is_checkpoint(eqn) or bool(primal_of(eqn))
+    )
+
+
 def subjaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Every jaxpr in the parameters. Of a call, that is what it computes and not its kernel."""
     if eqn.primitive.name == CALL:
