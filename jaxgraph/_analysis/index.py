@@ -1,6 +1,7 @@
 """What every pass asks of a graph, computed once for each graph or body."""
 
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -64,14 +65,17 @@ class Index:
         return bool(node.eqn.outvars) and node.eqn.outvars[0] in self.constants
 
     def ancestors(
-        self, values: Iterable[Value], through: Callable[[Node], bool] = lambda _: True
+        self,
+        values: Iterable[Value],
+        through: Callable[[Node], bool] = lambda _: True,
+        limit: float = math.inf,
     ) -> list[Node]:
-        """The nodes that these values come from, in order. The search ends at a node that it may
-        not go `through`, which is still listed."""
+        """The nodes that these values come from, in order, or the nearest `limit` of them. The
+        search ends at a node that it may not go `through`, which is still listed."""
         found: set[Node] = set()
-        pending = list(values)
-        while pending:
-            if (node := self.producer(pending.pop())) and node not in found:
+        pending = deque(values)
+        while pending and len(found) < limit:
+            if (node := self.producer(pending.popleft())) and node not in found:
                 found.add(node)
                 pending += node.eqn.invars if through(node) else ()
         return sorted(found, key=self.positions.__getitem__)

@@ -1,7 +1,7 @@
 """Tracing the function that is to stand in for a region, and checking its types."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -9,15 +9,29 @@ from jax.extend.core import ClosedJaxpr
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.types import aval_of, conform, describe, same_shape_and_dtype, varying_axes
 
+from .interpreter import evaluate
 from .limits import check_limits
 from .node import Region
 from .signature import is_array_or_float
+
+
+class Pretraced(NamedTuple):
+    """A replacement from `trace_replacement`, which regions of the same types can share."""
+
+    jaxpr: ClosedJaxpr
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return evaluate(self.jaxpr, *inputs)
 
 
 def trace_replacement(region: Region, function: Callable[..., Any]) -> ClosedJaxpr:
     """The jaxpr of `function`, with exactly the region's input and output types."""
     if function is region:
         return region.jaxpr
+    if isinstance(function, Pretraced):
+        types = [value.aval for value in (*region.inputs, *region.outputs)]
+        if [*function.jaxpr.in_avals, *function.jaxpr.out_avals] == types:
+            return function.jaxpr
     takes = _describe_all([value.aval for value in region.inputs])
     if not callable(function):
         raise GraphError(
