@@ -45,7 +45,12 @@ class Template:
     @classmethod
     def split(cls, tree: Any, is_traced: Callable[[Any], bool]) -> tuple[Self, list[Any]]:
         leaves, structure = jax.tree.flatten(tree)
-        traced = list(map(is_traced, leaves))
+        return cls.of_leaves(structure, leaves, map(is_traced, leaves))
+
+    @classmethod
+    def of_leaves(
+        cls, structure: PyTreeDef, leaves: Sequence[Any], traced: Iterable[bool]
+    ) -> tuple[Self, list[Any]]:
         pairs = list(zip(leaves, traced, strict=True))
         template = cls(structure, tuple(_ARRAY if taken else leaf for leaf, taken in pairs))
         return template, [leaf for leaf, taken in pairs if taken]

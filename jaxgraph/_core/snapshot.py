@@ -29,6 +29,7 @@ _PLAIN = _ATOMS - {bool}
 _IMMUTABLE = (enum.Enum, PurePath, np.dtype, np.ufunc, types.CodeType)
 # Their fields are caches and bookkeeping, which change with use and mean nothing to a result.
 _OPAQUE_PACKAGES = frozenset({"jax", "jaxlib", "jaxgraph"})
+_LONG_LIST = 32
 _POINTER_BYTES = struct.calcsize("P")
 
 
@@ -37,6 +38,8 @@ class Snapshot:
 
     Without `closures`, a function stands for itself, whatever it closes over.
     """
+
+    _SEQUENCES: tuple[type, ...] = (tuple, list)
 
     def __init__(self, values: Iterable[Any], *, closures: bool = True) -> None:
         self.tracers: list[Any] = []
@@ -52,7 +55,7 @@ class Snapshot:
                 tokens += kind, value
             elif kind in (float, complex):
                 tokens += kind, repr(value)  # tells 0.0 from -0.0, and makes NaN equal itself
-            elif kind in (tuple, list) and _PLAIN.issuperset(map(type, value)):
+            elif kind in self._SEQUENCES and _PLAIN.issuperset(map(type, value)):
                 tokens += kind, tuple(value)  # quicker for the keys of a large pytree
             elif kind in (tuple, frozenset):
                 tokens += kind, len(value)
@@ -105,7 +108,59 @@ class Snapshot:
             return (value.dtype, value.shape, contents), [*items, *_attributes(value)]
         if kind.__name__ == "FlaxId":  # a serial number, which would tell equal modules apart
             return None, []
-        return _read_object(value)
+        return _read_record(value) if _is_record(kind) else _read_object(value)
+
+
+class _Frozen(Snapshot):
+    """Of only what can never change in the values, so it may be kept. The rest is `mutable`."""
+
+    _SEQUENCES = (tuple,)
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.mutable: list[Any] = []
+        super().__init__(values)
+
+    def _read(self, value: Any) -> tuple[object, list[Any]]:
+        kind: Any = type(value)
+        if _is_record(kind):
+            return None, _fields(value)
+        if kind is jax.tree_util.PyTreeDef:
+            return value, []
+        self.mutable.append(value)
+        return None, []
+
+
+def _read_record(value: Any) -> tuple[object, list[Any]]:
+    """A Flax graphdef has lists of thousands of records, too many to read on every call."""
+    tokens, parts = [], []
+    for field in _fields(value):
+        is_long = type(field) is list and len(field) >= _LONG_LIST
+        frozen = _frozen(_Identity(*field)) if is_long else None
+        tokens.append(frozen)
+        parts += frozen.mutable if frozen else [field]
+    return tuple(tokens), parts
+
+
+@functools.lru_cache(maxsize=16)
+def _frozen(items: "_Identity") -> _Frozen:
+    return _Frozen(items.targets)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_record(kind: Any) -> bool:
+    """Whether it is one of Flax's values that always holds the same objects, all in `_fields`."""
+    if kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+        return False
+    if str(kind.__module__).partition(".")[0] != "flax":
+        return False
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return is_frozen or issubclass(kind, tuple) or kind.__name__ == "HashableMapping"
+
+
+def _fields(record: Any) -> list[Any]:
+    if isinstance(record, Mapping):
+        return list(record.items())
+    return list(record) if isinstance(record, tuple) else _attributes(record)
 
 
 def _read_object(value: Any) -> tuple[object, list[Any]]:
@@ -207,16 +262,16 @@ def _hash(value: object) -> int | None:
 
 
 class _Identity:
-    """Compares an object by identity, and keeps it alive so that its id stays its own."""
+    """Compares objects by identity, and keeps them alive so that their ids stay their own."""
 
-    def __init__(self, target: object) -> None:
-        self.target = target
+    def __init__(self, *targets: object) -> None:
+        self.targets, self._ids = targets, tuple(map(id, targets))
 
     def __hash__(self) -> int:
-        return id(self.target)
+        return hash(self._ids)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.target is self.target
+        return isinstance(other, _Identity) and other._ids == self._ids
 
 
 class _Contents:

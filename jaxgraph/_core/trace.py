@@ -1,10 +1,11 @@
 """Tracing a Python function into a graph."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
@@ -27,16 +28,31 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     0.0
     """
     check_callable(fn)
-    arguments = (args, kwargs)
+    return record(fn, (args, kwargs)).graph()
+
+
+class Recording(NamedTuple):
+    """A function as JAX traced it, before any inlining."""
+
+    jaxpr: ClosedJaxpr
+    templates: tuple[Template, Template]
+    """Of (args, kwargs), and of the result."""
+
+    def graph(self) -> Graph:
+        return dataclasses.replace(Graph.from_jaxpr(self.jaxpr), _templates=self.templates)
+
+
+def record(fn: Callable[..., Any], arguments: Any) -> Recording:
+    """Trace `fn` for the pair (args, kwargs), with its floats as inputs if it allows that."""
     try:
-        return _trace(fn, arguments, is_array_or_float)
+        return record_with(fn, *Template.split(arguments, is_array_or_float))
     except GraphError:
         raise
     except Exception:
         # Code that needs a real float fails in many ways: a branch, a shape, an assertion.
         if all(is_array(x) == is_array_or_float(x) for x in jax.tree.leaves(arguments)):
             raise
-    return _trace(fn, arguments, is_array)
+    return record_with(fn, *Template.split(arguments, is_array))
 
 
 def check_callable(fn: object) -> None:
@@ -47,8 +63,7 @@ def check_callable(fn: object) -> None:
         )
 
 
-def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Graph:
-    template, arrays = Template.split(arguments, is_traced)
+def record_with(fn: Callable[..., Any], template: Template, arrays: Sequence[Any]) -> Recording:
     template = template.accepting_present_state()
     result_templates = []
 
@@ -63,9 +78,9 @@ def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bo
         return outputs
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", "function")
-    graph = Graph.from_jaxpr(jax.make_jaxpr(flat)(*arrays))
+    jaxpr = jax.make_jaxpr(flat)(*arrays)
     template = template.accepting_present_state()  # Tracing may have filled a cache in an argument.
-    return dataclasses.replace(graph, _templates=(template, result_templates[-1]))
+    return Recording(jaxpr, (template, result_templates[-1]))
 
 
 def _watch(arguments: Any) -> Callable[[], None]:

@@ -16,10 +16,14 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
     params = eqn.params
     shardings = (*params["in_shardings"], *params["out_shardings"])
     return not (
-        any(type(sharding).__name__ != "UnspecifiedValue" for sharding in shardings)
+        not all(map(is_unspecified, shardings))
         or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
         or any(params["donated_invars"])
     )
+
+
+def is_unspecified(sharding: object) -> bool:
+    return type(sharding).__name__ == "UnspecifiedValue"
 
 
 def donated_inputs(eqn: JaxprEqn) -> list[Value]:
@@ -51,6 +55,7 @@ class CallMaker:
     def __init__(self) -> None:
         with jax.disable_jit(False):
             self._sample = jax.make_jaxpr(jax.jit(lambda x: -x).__call__)(0.0).eqns[0]
+        self.mesh = self._sample.params["ctx_mesh"]
 
     def call(
         self,

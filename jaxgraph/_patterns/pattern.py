@@ -33,7 +33,7 @@ class Pattern:
     ) -> None:
         self.label, self.condition, self.replacement = label, condition, replacement
         self.has_examples = example_args is not None
-        self._function = function
+        self._function, self._examples = function, example_args
         self._where = f"{label} at {short(current_line())}"
         self.check_callable("pattern", function)
         if condition is not None:
@@ -48,6 +48,11 @@ class Pattern:
         self._check_outline()
         if condition is not None:
             self.check_callable("condition", condition, takes_arguments=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jaxpr cannot be pickled, so a copy is traced again."""
+        settings = self._examples, self.condition, self.replacement
+        return Pattern, (self.label, self._function, *settings)
 
     def flat(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which takes the pattern's arguments, as a function of their leaves."""

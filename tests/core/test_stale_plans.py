@@ -284,3 +284,25 @@ def test_equal_flax_modules_share_a_plan():
         layer = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
         fast(layer, X), jax.jit(fast)(layer, X)
     assert len(plans) == 1
+
+
+def test_a_large_graphdef_is_still_watched():
+    from flax import nnx
+
+    class Scale(nnx.Module):
+        def __init__(self, settings, shift):
+            self.settings, self.shift = nnx.static(settings), shift
+
+    def graphdef(settings, shift=1):
+        return nnx.graphdef(nnx.List([Scale(settings, shift) for _ in range(40)]))
+
+    def apply(graphdef):
+        last = nnx.merge(graphdef, {})[-1]
+        return jnp.asarray(last.settings.n + last.shift)
+
+    plans, settings = [], AlwaysEqual(1)
+    fast, first = jg.transform(apply, lambda g: plans.append(g) or g), graphdef(settings)
+    assert [fast(first), fast(first), fast(graphdef(settings)), len(plans)] == [2, 2, 2, 1]
+    assert fast(graphdef(settings, 1.0)).dtype == "float32"
+    settings.n = 2
+    assert fast(first) == 3
