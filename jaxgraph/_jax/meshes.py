@@ -21,6 +21,8 @@ from jax.sharding import (
 from .equations import replay
 
 NO_MESH = AbstractMesh((), ())
+# The primitives that only say how their operand is spread over a mesh.
+SHARDINGS = ("reshard", "sharding_constraint")
 
 
 def typed_sharding(x: Any) -> NamedSharding:
@@ -49,6 +51,20 @@ def as_automatic(x: Any) -> Any:
     if not mesh.explicit_axes or here.empty or here != automatic(mesh):
         return x
     return retype(x, here, PartitionSpec())
+
+
+def as_jit_places(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    """The arrays under a jit's `in_shardings` or `out_shardings`, for running its body inline.
+
+    Explicit axes are in the types of the body's values, which `replay_as_typed` follows.
+    """
+
+    def place(x: Any, sharding: Any) -> Any:
+        if x is None or not isinstance(sharding, NamedSharding) or sharding.mesh.explicit_axes:
+            return x
+        return jax.lax.with_sharding_constraint(x, sharding)
+
+    return list(map(place, arrays, shardings))
 
 
 def axes_of(entry: Any) -> tuple[Any, ...]:

@@ -1,19 +1,19 @@
 """The row-sparse array, and the handling of row ids that its clients share."""
 
-from ._array import RowSparse
-from ._ids import as_ids, distinct, from_start, per_row, put_rows, sum_rows, take_rows
-from ._mixing import ELEMENTWISE, REDUCING, mixes_rows
+from .array import RowSparse, is_row_sparse
+from .ids import as_ids, distinct, from_start, per_row, put_rows, split_like, sum_rows, take_rows
+from .mixing import mixes_rows
 
 __all__ = [
-    "ELEMENTWISE",
-    "REDUCING",
     "RowSparse",
     "as_ids",
     "distinct",
     "from_start",
+    "is_row_sparse",
     "mixes_rows",
     "per_row",
     "put_rows",
+    "split_like",
     "sum_rows",
     "take_rows",
 ]

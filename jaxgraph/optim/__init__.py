@@ -1,7 +1,7 @@
 """Optax transforms."""
 
+from ._finite import remove_not_finite
 from ._lazy import lazy
 from ._multipliers import add_decayed_weights, scale_by_lr_mult
-from ._remove_not_finite import remove_not_finite
 
 __all__ = ["add_decayed_weights", "lazy", "remove_not_finite", "scale_by_lr_mult"]

@@ -11,13 +11,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.subjaxprs import is_call, subjaxprs
 from jaxgraph._jax.types import aval_of
+from jaxgraph._primitives import IDENTITIES, VIEWS
 
-_MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy")
+_COPIES = IDENTITIES | VIEWS | {"broadcast_in_dim"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_CALLS = ("jit", "remat2", "custom_jvp_call", "custom_vjp_call", "closed_call")
 _GRADIENT, _PARAMETER, _NOISE = "gradient", "parameter", "noise"
 
 
@@ -92,30 +94,30 @@ def find_held_back(
 
 
 def _run(jaxpr: Jaxpr, inputs: Sequence[_Flow]) -> list[_Flow]:
-    known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+    values = Values(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+    return list(map(_as_flow, values.run(jaxpr.eqns, _results).read(jaxpr.outvars)))
 
-    def read(value: Any) -> _Flow:
-        if isinstance(value, Literal):
-            return _Flow() if np.ndim(value.val) else _Flow(constant=np.asarray(value.val).item())
-        return known.get(value, _Flow())
 
-    for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, list(map(read, eqn.invars))
-        bodies = list(jaxprs_in_params(eqn.params))
-        if name == "cond":
-            branches = zip(*(_run(body, operands[1:]) for body in bodies), strict=True)
-            results = [_choose(operands[0], cases) for cases in branches]
-        elif name in _CALLS and bodies:
-            results = _run(bodies[0], operands)
-        else:
-            results = [_apply(eqn, operands) for _ in eqn.outvars]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def _as_flow(x: Any) -> _Flow:
+    """Besides flows there are literals, and None for a closed-over array."""
+    if isinstance(x, _Flow):
+        return x
+    return _Flow() if x is None or np.ndim(x) else _Flow(constant=np.asarray(x).item())
+
+
+def _results(eqn: JaxprEqn, given: list[Any]) -> list[_Flow]:
+    operands = list(map(_as_flow, given))
+    if eqn.primitive.name == "cond":
+        branches = zip(*(_run(body, operands[1:]) for body in subjaxprs(eqn)), strict=True)
+        return [_choose(operands[0], cases) for cases in branches]
+    if is_call(eqn):
+        return _run(subjaxprs(eqn)[0], operands)
+    return [_apply(eqn, operands) for _ in eqn.outvars]
 
 
 def _apply(eqn: JaxprEqn, operands: Sequence[_Flow]) -> _Flow:
     name = eqn.primitive.name
-    if name in _MOVES:
+    if name in _COPIES:
         return operands[0]
     if name == "eq" and all(x.constant is not None for x in operands):
         return _Flow(constant=operands[0].constant == operands[1].constant)

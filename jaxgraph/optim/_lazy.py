@@ -13,7 +13,7 @@ import optax
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._row_sparse import RowSparse, put_rows, take_rows
+from jaxgraph._row_sparse import RowSparse, is_row_sparse, put_rows, take_rows
 
 from ._buffers import find_buffers
 from ._held_back import HeldBack, find_held_back
@@ -60,7 +60,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         structure: Any
         state_structure: Any
-        grads, structure = jax.tree.flatten(updates, is_leaf=_is_row_sparse)
+        grads, structure = jax.tree.flatten(updates, is_leaf=is_row_sparse)
         sparse = {i: x.sum_duplicates() for i, x in enumerate(grads) if isinstance(x, RowSparse)}
         if not sparse:
             return _sparing_buffers(inner, updates, state, params, extra)
@@ -104,10 +104,6 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _is_row_sparse(node: Any) -> bool:
-    return isinstance(node, RowSparse)
-
-
 def _is_flag(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype == bool
 
@@ -145,7 +141,7 @@ def _sparing_buffers(
     """`tx.update`, but a buffer without a gradient is as idle as a row without one."""
     structure: Any
     leaves, structure = jax.tree.flatten(grads)
-    buffers = find_buffers(grads, _is_row_sparse)
+    buffers = find_buffers(grads, is_row_sparse)
     if not any(buffers) or (params is not None and jax.tree.structure(params) != structure):
         return tx.update(grads, state, params, **extra)
 

@@ -10,8 +10,8 @@ import optax
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
+from ._finite import check_finite
 from ._matching import resolve
-from ._settings import check_finite
 
 
 def scale_by_lr_mult(

@@ -5,12 +5,15 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._jax.types import Value, aval_of
-from jaxgraph._row_sparse import REDUCING, mixes_rows
+from jaxgraph._jax.subjaxprs import subjaxprs
+from jaxgraph._jax.types import shape_of
+from jaxgraph._primitives import REDUCTIONS
+from jaxgraph._row_sparse import mixes_rows
 
 # What a value is computed from: the gradients, or the parameters and state.
 _GRADIENT, _HELD = frozenset({"gradient"}), frozenset({"held"})
@@ -29,27 +32,29 @@ def check_row_wise(update: Callable[..., Any], some: Sequence[Any], every: Seque
 
 
 def _compare(small: Jaxpr, large: Jaxpr, inputs: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    sources = dict(zip(reversed(small.invars), reversed(inputs), strict=False))
-
-    def sources_of(value: Value) -> frozenset[str]:
-        return sources.get(value, frozenset()) if isinstance(value, Var) else frozenset()
-
     if list(map(_summary, small.eqns)) != list(map(_summary, large.eqns)):
         _refuse("depends on the number of rows in a table, as a mean or a test of its size does")
-    for few, many in zip(small.eqns, large.eqns, strict=True):
-        operands = list(map(sources_of, few.invars))
-        bodies = list(zip(jaxprs_in_params(few.params), jaxprs_in_params(many.params), strict=True))
+    twins = iter(large.eqns)
+
+    def check(few: JaxprEqn, given: list[Any]) -> list[frozenset[str]]:
+        many, operands, name = next(twins), _sources(given), few.primitive.name
+        bodies = zip(subjaxprs(few), subjaxprs(many), strict=True)
         results = [_compare(*pair, operands) for pair in bodies]
         merged = frozenset().union(*operands)
         if mixes_rows(few, many):
-            name = few.primitive.name
-            if name not in REDUCING and not _is_inner_product(few):
+            if not _is_reduction(few, many):
                 _refuse(f"applies {name} along the rows, as freezing a row by its number does")
             if merged == _HELD:
                 _refuse(f"takes a {name} over a whole table, as a trust ratio does")
-        outputs = results[0] if few.primitive.name == "jit" else [merged] * len(few.outvars)
-        sources.update(zip(few.outvars, outputs, strict=True))
-    return list(map(sources_of, small.outvars))
+        return results[0] if name == "jit" else [merged] * len(few.outvars)
+
+    values = Values(zip(reversed(small.invars), reversed(inputs), strict=False))
+    return _sources(values.run(small.eqns, check).read(small.outvars))
+
+
+def _sources(given: Sequence[Any]) -> list[frozenset[str]]:
+    """A literal or a closed-over array has none."""
+    return [x if isinstance(x, frozenset) else frozenset() for x in given]
 
 
 def _summary(eqn: JaxprEqn) -> tuple[Any, ...]:
@@ -57,8 +62,12 @@ def _summary(eqn: JaxprEqn) -> tuple[Any, ...]:
     return eqn.primitive.name, *literals
 
 
-def _is_inner_product(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "dot_general" and not aval_of(eqn.outvars[0]).shape
+def _is_reduction(few: JaxprEqn, many: JaxprEqn) -> bool:
+    """A sum or an extreme, an inner product, or a sum into a fixed number of bins."""
+    name = few.primitive.name
+    if name == "scatter-add":
+        return shape_of(few.outvars[0]) == shape_of(many.outvars[0])
+    return name in REDUCTIONS or (name == "dot_general" and not shape_of(few.outvars[0]))
 
 
 def _refuse(fault: str) -> NoReturn:

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxgraph._jax.meshes import typed_sharding
 
 from ._batch import Batch
-from ._mesh import Placement
+from ._mesh import MeshPlacement
 from ._parameters import Skeleton
 
 # A larger constant is a data set or a frozen model, which would be slow to read.
@@ -26,7 +26,7 @@ class Example:
     """The types of the arguments of `Trainer.init`."""
 
     skeleton: Skeleton
-    placement: Placement
+    placement: MeshPlacement
     trained: list[Any]
     carried: list[Any]
     batch: Batch

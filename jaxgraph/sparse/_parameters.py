@@ -14,12 +14,8 @@ from jaxgraph._core.signature import Template, is_array
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._row_sparse import RowSparse
+from jaxgraph._row_sparse import RowSparse, is_row_sparse
 from jaxgraph.optim._buffers import find_buffers
-
-
-def is_row_sparse(node: Any) -> bool:
-    return isinstance(node, RowSparse)
 
 
 @dataclass(frozen=True)

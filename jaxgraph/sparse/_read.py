@@ -15,7 +15,8 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import from_start, per_row
 
 from ._batch import Batch, Fixed
-from ._state import Plan, TrainerState
+from ._optimizer import Optimizer
+from ._state import TrainerPlan, TrainerState
 from ._step import open_rows
 from ._trace import trace_on_state
 
@@ -44,6 +45,20 @@ def current_opt_state(state: TrainerState) -> Any:
     return state._plan.opt_structure.unflatten(leaves)
 
 
+def checkpoint_of(state: TrainerState, tx: Any) -> Any:
+    """The optimizer's state as plain optax holds it, with entries for the buffers too."""
+    opt_state, skeleton = current_opt_state(state), state._plan.skeleton
+    if not skeleton.buffers:
+        return opt_state
+    trained = state._stale[: len(skeleton.names)]
+    optimizer = Optimizer(tx, skeleton, trained)
+    if not optimizer.has_spare or not optimizer.lacks_spare(opt_state):
+        return opt_state
+    spare = list(map(jnp.copy, state._carried[len(skeleton.is_buffer) :]))
+    spare = spare or optimizer.initial_spare(trained, state._carried)
+    return optimizer.merge(jax.tree.leaves(opt_state), spare)
+
+
 # Without its unused arguments, a program that reads no rows would not know its devices.
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
@@ -69,7 +84,7 @@ def evaluate(fn: Fixed, state: TrainerState, batch: Batch) -> Any:
         return placement.hand_over(on_rows.value(rows)[1], PartitionSpec())
 
 
-def find_table(plan: Plan, table: Any) -> int:
+def find_table(plan: TrainerPlan, table: Any) -> int:
     """The position of the parameter that `table` stands for in `Trainer.rows`."""
     names = plan.skeleton.names
     if table is None:

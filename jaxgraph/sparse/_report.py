@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxgraph._core import Note
+from jaxgraph._core import Node, Note
 from jaxgraph._display import abridge, html_table, printable
 from jaxgraph._jax.source import short
 
 from ._parameters import Skeleton
-from ._walk import Unproved
 
 _NO_TABLES = "No parameter is looked up by id, so all are dense."
 _IS_DENSE = " is dense: "
@@ -16,8 +15,16 @@ _NO_PARAM = "it is not an nnx.Param."
 _LINEN_STATISTICS = "params['batch_stats']"
 
 
+class Unproved(Exception):
+    """A table must be dense. Carries the reason and the cure, and the node that is the cause."""
+
+    def __init__(self, reason: str, node: Node | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.node = reason, node
+
+
 @dataclass(frozen=True, repr=False)
-class Report:
+class TableReport:
     sparse: tuple[str, ...]
     """The paths of the parameters that take the sparse path."""
     notes: tuple[Note, ...]
@@ -57,7 +64,7 @@ class Report:
 
 def write_report(
     skeleton: Skeleton, tables: Sequence[int], obstacles: Mapping[int, Unproved]
-) -> Report:
+) -> TableReport:
     names = skeleton.names
     notes = tuple(
         Note(f"{names[table]}{_IS_DENSE}{obstacle.reason}", obstacle.node)
@@ -67,4 +74,4 @@ def write_report(
     if any(name.startswith(_LINEN_STATISTICS) for name in names):
         why = "to jax.grad it is a parameter. To hold it fixed, pass it in the batch instead."
         remarks.append((_LINEN_STATISTICS, "trained", why))
-    return Report(tuple(names[table] for table in tables), notes, _remarks=tuple(remarks))
+    return TableReport(tuple(names[table] for table in tables), notes, _remarks=tuple(remarks))

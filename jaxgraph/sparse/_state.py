@@ -8,25 +8,25 @@ from jax import Array
 
 from jaxgraph._jax.meshes import as_automatic
 
-from ._mesh import Placement
-from ._optimizer import Layout, Ledger
+from ._mesh import MeshPlacement
+from ._optimizer import HistoryLayout, Ledger
 from ._origin import Origin
 from ._parameters import Skeleton
-from ._report import Report
+from ._report import TableReport
 from ._store import Store
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainerPlan:
     """The static part of a state."""
 
     skeleton: Skeleton
     opt_structure: Any
-    layouts: tuple[Layout, ...]
+    layouts: tuple[HistoryLayout, ...]
     """One for each sparse table."""
-    placement: Placement
+    placement: MeshPlacement
     origin: Origin
-    report: Report = field(compare=False)
+    report: TableReport = field(compare=False)
 
     @property
     def tables(self) -> list[int]:
@@ -43,9 +43,9 @@ class TrainerState:
     _carried: list[Array]
     """The model's other arrays, and then any state that a checkpoint had for its buffers."""
     _ledgers: list[Ledger]
-    _plan: Plan = field(metadata={"static": True})
+    _plan: TrainerPlan = field(metadata={"static": True})
 
-    def _opened(self, placement: Placement) -> tuple[list[Array], dict[int, Store]]:
+    def _opened(self, placement: MeshPlacement) -> tuple[list[Array], dict[int, Store]]:
         """The held arrays and the sparse tables, for use under `placement.automatic()`."""
         held, ledgers = jax.tree.map(as_automatic, (self._stale, self._ledgers))
         return held, {
@@ -63,8 +63,8 @@ class TrainerState:
         held: list[Array],
         carried: list[Array],
         ledgers: list[Ledger],
-        plan: Plan,
-        placement: Placement,
+        plan: TrainerPlan,
+        placement: MeshPlacement,
     ) -> "TrainerState":
         """A state from arrays that were computed under `placement.automatic()`."""
         specs = [placement.shards(table).by_row for table in plan.tables]

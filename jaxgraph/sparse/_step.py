@@ -11,18 +11,20 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxgraph._core import Node
+from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import replay_as_typed
 from jaxgraph._jax.source import current_line, short
 
 from ._loss import RowLoss, TracedLoss
-from ._mesh import Placement
+from ._mesh import MeshPlacement, automatic_values
 from ._optimizer import TablePlan, TracedUpdate
 from ._origin import Origin
 from ._parameters import Skeleton
-from ._report import write_report
-from ._state import Plan, TrainerState
+from ._report import Unproved, write_report
+from ._state import TrainerPlan, TrainerState
 from ._store import Opened, Store, StoreStep
-from ._walk import Unproved, Values
 
 
 def make_plan(
@@ -33,8 +35,8 @@ def make_plan(
     skeleton: Skeleton,
     trained: Sequence[Any],
     opt_state: Any,
-    placement: Placement,
-) -> Plan:
+    placement: MeshPlacement,
+) -> TrainerPlan:
     """Choose the sparse tables. `line` is where the user handed over the optimizer."""
     obstacles, plans = dict(loss.obstacles), {}
     placement = placement.with_hidden_tables(loss.tables, trained, skeleton.names)
@@ -55,11 +57,14 @@ def make_plan(
         placement.check_table(table, skeleton.names[table])
     owners = {position: layout.positions[0] for layout in layouts for position in layout.positions}
     placement = placement.with_state(skeleton.trainable(trained), opt_state, owners)
-    return Plan(skeleton, jax.tree.structure(opt_state), layouts, placement, origin, report)
+    return TrainerPlan(skeleton, jax.tree.structure(opt_state), layouts, placement, origin, report)
 
 
 def take_step(
-    loss: TracedLoss, tx: optax.GradientTransformation, state: TrainerState, placement: Placement
+    loss: TracedLoss,
+    tx: optax.GradientTransformation,
+    state: TrainerState,
+    placement: MeshPlacement,
 ) -> tuple[TrainerState, Any]:
     plan, count = state._plan, len(state._plan.skeleton.names)
     held, stores = state._opened(placement)
@@ -74,7 +79,7 @@ def take_step(
     dense = [
         None if n in opened else placement.pin(grads[n], placement.specs[n]) for n in range(count)
     ]
-    shared = Values(update.graph, [*dense, *held, jax.tree.leaves(result)[0]])
+    shared = automatic_values(update.graph, [*dense, *held, jax.tree.leaves(result)[0]])
     steps = {}
     for table, store in stores.items():
         if table in opened:
@@ -117,15 +122,17 @@ def _run_update(update: TracedUpdate, shared: Values, steps: Collection[StoreSte
     """Compute in `shared` all of the update that does not belong to the rows of a sparse table."""
     reducers = {node: step for step in steps for node in step.plan.rowwise.reductions}
     owned = set().union(*(step.plan.rowwise.owned for step in steps))
-    for node in update.nodes:
+
+    def run(node: Node, operands: list[Any]) -> Sequence[Any] | None:
         if node in reducers:
-            shared.write(node, [reducers[node].reduce(node)])
-        elif owned.isdisjoint(node.outputs):
-            shared.run(node)
+            return [reducers[node].reduce(node)]
+        return replay_as_typed(node.eqn, operands) if owned.isdisjoint(node.outputs) else None
+
+    shared.run(update.index.live, run)
 
 
 def _plan_again(
-    loss: TracedLoss, tx: optax.GradientTransformation, plan: Plan, held: Sequence[Array]
+    loss: TracedLoss, tx: optax.GradientTransformation, plan: TrainerPlan, held: Sequence[Array]
 ) -> tuple[TracedUpdate, dict[int, TablePlan]]:
     """Repeat what `make_plan` proved. A state keeps only the outcome, which can be hashed."""
     count, cause = len(plan.skeleton.names), None

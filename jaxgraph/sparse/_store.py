@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgraph._core import Node
+from jaxgraph._core.interpreter import Values
+from jaxgraph._row_sparse import split_like
 
 from ._loss import Reads
 from ._mesh import Route, Shards, find_route
 from ._optimizer import (
-    Layout,
+    HistoryLayout,
     Ledger,
     TablePlan,
     TableStep,
@@ -24,7 +26,6 @@ from ._optimizer import (
     new_ledger,
     read_touched,
 )
-from ._walk import Values, split_like
 
 # A shard must have room for all ids, and expects only its part of them. It works through them in
 # pieces, this many for that part, and stops at the last id.
@@ -40,13 +41,13 @@ class Opened(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    layout: Layout
+    layout: HistoryLayout
     shards: Shards
     ledger: Ledger
     leaves: list[Array]
 
     @classmethod
-    def new(cls, layout: Layout, shards: Shards, leaves: list[Array]) -> "Store":
+    def new(cls, layout: HistoryLayout, shards: Shards, leaves: list[Array]) -> "Store":
         def local(leaves: list[Array]) -> Ledger:
             return new_ledger(layout, leaves).stacked()
 

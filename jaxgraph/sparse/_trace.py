@@ -12,14 +12,14 @@ from jaxgraph._jax.source import current_line, short
 
 from ._batch import Batch
 from ._loss import TracedLoss
-from ._mesh import Placement
+from ._mesh import MeshPlacement
 from ._parameters import Skeleton, abstract
 from ._state import TrainerState
 
 
 def trace_on_state(
     loss_fn: Callable[..., Any], has_aux: bool, state: TrainerState, batch: Batch
-) -> tuple[TracedLoss, Placement]:
+) -> tuple[TracedLoss, MeshPlacement]:
     plan, placement = state._plan, state._plan.placement.beside(state, batch)
     arrays = state._stale[: len(plan.skeleton.names)], state._carried, batch
     return trace_loss(loss_fn, has_aux, plan.skeleton, placement, *arrays, plan.tables), placement
@@ -29,7 +29,7 @@ def trace_loss(
     loss_fn: Callable[..., Any],
     has_aux: bool,
     skeleton: Skeleton,
-    placement: Placement,
+    placement: MeshPlacement,
     trained: Sequence[Any],
     carried: Sequence[Any],
     batch: Batch,

@@ -18,15 +18,14 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import as_ids
 
 from ._batch import Batch, Fixed
-from ._checkpoint import checkpoint_of, resume
 from ._loss import TracedLoss
 from ._mesh import find_placement, move
 from ._optimizer import Optimizer, TracedUpdate, initial_state
 from ._origin import Example, Origin, digest, type_of
 from ._parameters import Skeleton, abstract, as_dense, stored_array, typed_like
-from ._read import current_opt_state, current_params, evaluate, find_table, rows_at
-from ._report import Report
-from ._state import Plan, TrainerState
+from ._read import checkpoint_of, current_opt_state, current_params, evaluate, find_table, rows_at
+from ._report import TableReport
+from ._state import TrainerPlan, TrainerState
 from ._step import foreign_state, make_plan, take_step
 from ._store import Store
 from ._trace import trace_loss, trace_on_state
@@ -90,7 +89,7 @@ class Trainer:
         skeleton, trained, carried = Skeleton.split(params)
         placement, mesh = find_placement(skeleton.names, list(map(stored_array, trained)))
         optimizer = Optimizer(self._tx, skeleton, trained)
-        given, spare = (None, []) if opt_state is None else resume(opt_state, optimizer)
+        given, spare = (None, []) if opt_state is None else optimizer.resume(opt_state)
         types = list(map(typed_like, trained)), list(map(typed_like, carried))
         batch_types = jax.tree.map(type_of, Batch.of(batch, named))
         plan = self._plan(Example(skeleton, placement, *types, batch_types), optimizer)
@@ -118,8 +117,8 @@ class Trainer:
             carried = [move(x, mesh, None) for x in carried]
         return jax.jit(lambda t, c, g: build(t, list(map(jnp.copy, c)), g))(trained, carried, given)
 
-    def _plan(self, example: Example, optimizer: Optimizer) -> Plan:
-        def plan(loss: TracedLoss, trained: list[Array]) -> Plan:
+    def _plan(self, example: Example, optimizer: Optimizer) -> TrainerPlan:
+        def plan(loss: TracedLoss, trained: list[Array]) -> TrainerPlan:
             skeleton, fresh = example.skeleton, optimizer.fresh
             update = _trace_update(optimizer, skeleton, trained, loss)
             if self._origin is None:
@@ -201,7 +200,7 @@ class Trainer:
         check_callable(fn)
         return evaluate(Fixed.of(fn), self._own(state), Batch.of(batch, named))
 
-    def report(self, state: TrainerState) -> Report:
+    def report(self, state: TrainerState) -> TableReport:
         """Which tables are sparse (`.sparse`), and why others are not (`.notes`). Print it."""
         report = self._own(state)._plan.report
         # Shards count for themselves. Reading only local ones lets one process call this alone.

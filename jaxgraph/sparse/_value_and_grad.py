@@ -14,12 +14,11 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
+from jaxgraph._row_sparse import RowSparse, distinct, split_like, sum_rows
 
 from ._loss import TracedLoss
 from ._parameters import Skeleton, as_dense
-from ._report import Report, write_report
-from ._walk import split_like
+from ._report import TableReport, write_report
 
 
 def value_and_grad(
@@ -94,7 +93,7 @@ class ValueAndGrad:
         by_argument = skeleton.trainable(leaves, zeros)
         return result, by_argument[0] if self._is_single else by_argument
 
-    def report(self, *args: Any, **kwargs: Any) -> Report:
+    def report(self, *args: Any, **kwargs: Any) -> TableReport:
         """Which parameters get row-sparse gradients for these arguments, and why others do not."""
         traced, skeleton, _ = self._trace(args, kwargs)
         return write_report(skeleton, traced.tables, traced.obstacles)

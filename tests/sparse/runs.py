@@ -78,3 +78,20 @@ def check_equal_to_dense(tx, params, batches, loss=loss_fn, tolerance=1e-10):
     result, report = sparse_run(loss, tx, params, batches)
     assert_same(result, dense_run(loss, tx, params, batches), tolerance)
     return report
+
+
+def is_row_sparse(node):
+    return isinstance(node, sparse.RowSparse)
+
+
+def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
+    jit = jax.jit(compiler_options=OPTIONS)
+    value, grads = jit(sparse.value_and_grad(loss))(params, *batch)
+    found = list(filter(is_row_sparse, jax.tree.leaves(grads, is_leaf=is_row_sparse)))
+    assert len(found) == sparse_tables
+    for grad in found:
+        grad.check_format()
+    dense = jax.tree.map(
+        lambda x: x.todense() if is_row_sparse(x) else x, grads, is_leaf=is_row_sparse
+    )
+    assert_same((value, dense), jit(jax.value_and_grad(loss))(params, *batch), tolerance)

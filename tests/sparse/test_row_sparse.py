@@ -152,6 +152,7 @@ def test_scan_vmap_and_capacity():
         (lambda: jax.jit(RowSparse.fromdense)(DENSE), "capacity="),
         (lambda: X.apply(jnp.exp), "is not 0"),
         (lambda: X.apply(lambda x: x - x.mean()), "reduce_sum along rows"),
+        (lambda: X.apply(lambda x: x * jnp.arange(9.0)[: len(x), None]), "slice along rows"),
         (lambda: X + RowSparse.ones((5, 2)), "differ in shape"),
         (lambda: X * np.ones(6), "does not broadcast"),
         (lambda: np.asarray(X), "todense"),

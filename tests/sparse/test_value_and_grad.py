@@ -13,30 +13,12 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jaxgraph import GraphError, passes, sparse, transform
-from jaxgraph.sparse import RowSparse
 
-from .runs import OPTIONS, assert_same
+from .runs import assert_same, check_gradient, is_row_sparse
 
 TABLE = jnp.asarray(np.random.default_rng(0).normal(size=(9, 3)), jnp.float32)
 IDS = jnp.array([[1, -1, 1], [9, -12, 4]])
 KEY = jax.random.key(0)
-
-
-def is_row_sparse(node):
-    return isinstance(node, RowSparse)
-
-
-def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
-    jit = jax.jit(compiler_options=OPTIONS)
-    value, grads = jit(sparse.value_and_grad(loss))(params, *batch)
-    found = list(filter(is_row_sparse, jax.tree.leaves(grads, is_leaf=is_row_sparse)))
-    assert len(found) == sparse_tables
-    for grad in found:
-        grad.check_format()
-    dense = jax.tree.map(
-        lambda x: x.todense() if is_row_sparse(x) else x, grads, is_leaf=is_row_sparse
-    )
-    assert_same((value, dense), jit(jax.value_and_grad(loss))(params, *batch), tolerance)
 
 
 def score(rows):

@@ -9,11 +9,14 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.equations import is_ordered
+from jaxgraph._jax.meshes import replay_as_typed
 from jaxgraph._jax.subjaxprs import scan_counts
-from jaxgraph._jax.types import Value
+from jaxgraph._jax.types import Value, shape_of, variables
 
-from .._walk import Unproved, Values, shape_of, variables
+from .._mesh import automatic_values
+from .._report import Unproved
 from .lookup import Reads
 from .uses import Uses
 
@@ -37,9 +40,9 @@ def needed_for_ids(graph: Graph, uses: Uses, tables: Collection[int]) -> set[Var
     def visit(graph: Graph) -> None:
         for node in reversed(graph.nodes):
             if node in uses.holders:
-                first = len(node.inputs) - len(uses.holders[node][0].inputs)
+                first = len(node.inputs) - len(node.bodies[0].inputs)
                 needed.update(variables(node.inputs[:first]))
-                for body in uses.holders[node]:
+                for body in node.bodies:
                     if node.op == "scan":
                         # A carry is kept whole or not at all.
                         fixed, carried = scan_counts(node.eqn)
@@ -67,32 +70,34 @@ def needed_for_ids(graph: Graph, uses: Uses, tables: Collection[int]) -> set[Var
 class Collector:
     def __init__(self, uses: Uses, needed: set[Var], read_rows: ReadRows) -> None:
         self._uses, self._needed, self._read_rows = uses, needed, read_rows
-        self._numbers = {node: number for number, node in enumerate(uses.lookups)}
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> tuple[Values, Found]:
-        values, found = Values(graph, inputs), {}
-        for node in graph.nodes:
+        values = automatic_values(graph, inputs)
+        found: Found = {}
+
+        def run(node: Node, operands: list[Any]) -> Sequence[Any] | None:
             is_needed = not self._needed.isdisjoint(node.outputs)
             if lookup := self._uses.lookups.get(node):
                 indices = values.arrays(node.inputs[1:])
-                reads = found[self._numbers[node]] = lookup.reads(indices)
+                reads = found[lookup.number] = lookup.reads(indices)
                 if is_needed:
-                    rows = self._read_rows(lookup.view.table, reads.ids)
-                    values.write(node, [lookup.result(rows, indices)])
+                    return [lookup.result(self._read_rows(lookup.view.table, reads.ids), indices)]
             elif node in self._uses.holders:
                 outputs, inner = self._hold(node, values.arrays(node.inputs))
-                values.write(node, outputs)
-                found |= inner
+                found.update(inner)
+                return outputs
             elif is_needed and node.outputs[0] not in self._uses.views:
-                values.run(node)
-        return values, found
+                return replay_as_typed(node.eqn, operands)
+            return None
+
+        return values.run(graph.nodes, run), found
 
     def _hold(self, node: Node, operands: list[Any]) -> tuple[list[Any], Found]:
         if node.op == "scan":
             return self._scan(node, operands)
         if node.op == "cond":
             return self._cond(node, operands)
-        return self._body(node, self._uses.holders[node][0], operands)
+        return self._body(node, node.bodies[0], operands)
 
     def _body(self, node: Node, body: Graph, inputs: Sequence[Any]) -> tuple[list[Any], Found]:
         values, found = self.run(body, inputs)

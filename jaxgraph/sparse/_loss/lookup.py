@@ -12,12 +12,10 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxgraph._core import Node
-from jaxgraph._jax.meshes import replay_here
+from jaxgraph._jax.meshes import SHARDINGS, replay_here
+from jaxgraph._jax.types import dtype_of, shape_of
+from jaxgraph._primitives import IDENTITIES, LOOKUPS
 from jaxgraph._row_sparse import as_ids, per_row
-
-from .._walk import dtype_of, shape_of
-
-LOOKUP_OPS = ("gather", "dynamic_slice", "slice")
 
 
 class Reads(NamedTuple):
@@ -28,15 +26,15 @@ class Reads(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class TableView:
     """A table after steps that can as well be taken on the rows looked up, such as a cast."""
 
     table: int
     steps: tuple[Node, ...] = ()
 
-    def through(self, node: Node) -> View | None:
+    def through(self, node: Node) -> TableView | None:
         """The view that `node` makes of this one, if it makes one."""
-        if node.op in ("reshard", "sharding_constraint"):
+        if node.op in SHARDINGS:
             return self
         if node.op == "convert_element_type":
             keeps_rows = jnp.issubdtype(dtype_of(node.outputs[0]), jnp.floating)
@@ -45,15 +43,17 @@ class View:
             keeps_rows = any(
                 isinstance(x, Literal) and x.val != 0 and math.isfinite(abs(x.val)) for x in factors
             )
-        else:
-            keeps_rows = node.op in ("copy", "stop_gradient")
-        return View(self.table, (*self.steps, node)) if keeps_rows else None
+        else:  # The gradient of `pvary` is summed over devices, whose rows differ.
+            keeps_rows = node.op in IDENTITIES and node.op != "pvary"
+        return TableView(self.table, (*self.steps, node)) if keeps_rows else None
 
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
     node: Node
-    view: View
+    view: TableView
+    number: int
+    """Its place among the lookups of the loss."""
 
     @property
     def count(self) -> int:
@@ -65,12 +65,12 @@ class Lookup:
     @property
     def is_by_id(self) -> bool:
         """Whether the rows are chosen at run time. Fixed slices alone do not make a table."""
-        return self.node.op != "slice"
+        return self.node.op in LOOKUPS
 
     @staticmethod
     def handles(node: Node) -> bool:
         """Whether `node` reads some of the rows of its first operand."""
-        if node.op not in LOOKUP_OPS:
+        if node.op not in LOOKUPS and node.op != "slice":
             return False
         if node.op != "gather":
             return shape_of(node.outputs[0])[0] < shape_of(node.inputs[0])[0]

@@ -1,5 +1,6 @@
 """The second pass over a loss: it runs with given rows in place of every lookup."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.subjaxprs import CALL, scan_counts
+from jaxgraph._jax.meshes import as_jit_places, replay_as_typed
+from jaxgraph._jax.source import short
+from jaxgraph._jax.subjaxprs import CALL, is_checkpoint, scan_counts
 
-from .._walk import Values, live_nodes
+from .._mesh import automatic_values
 from .uses import Uses
 
 # Keyed by the number of the lookup. Each enclosing scan adds a leading axis.
@@ -20,41 +24,58 @@ Rows = dict[int, Array]
 class Substitution:
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
-        self._numbers = {node: number for number, node in enumerate(uses.lookups)}
 
     def run(self, graph: Graph, inputs: Sequence[Any], rows: Rows) -> list[Any]:
-        """The graph's outputs. The tables among `inputs` are not read."""
-        values = Values(graph, inputs)
-        for node in live_nodes(graph):
-            if lookup := self._uses.lookups.get(node):
-                indices = values.arrays(node.inputs[1:])
-                values.write(node, [lookup.result(rows[self._numbers[node]], indices)])
-            elif node in self._uses.holders:
-                values.write(node, self._hold(node, values.arrays(node.inputs), rows))
-            elif not (node.outputs and node.outputs[0] in self._uses.views):
-                values.run(node)
-        return values.arrays(graph.outputs)
+        """The graph's outputs. The tables among `inputs` are not read, and come out as None."""
+        values = automatic_values(graph, inputs)
 
-    def _hold(self, node: Node, operands: list[Any], rows: Rows) -> list[Any]:
-        rows = {n: rows[n] for n in map(self._numbers.__getitem__, self._uses.inside(node))}
-        outputs: list[Any]
+        def run(node: Node, operands: list[Any]) -> Sequence[Any] | None:
+            if lookup := self._uses.lookups.get(node):
+                return [lookup.result(rows[lookup.number], values.arrays(node.inputs[1:]))]
+            if node in self._uses.holders:
+                inner = {x.number: rows[x.number] for x in self._uses.inside(node)}
+                return self._hold(node, values.arrays(node.inputs), inner)
+            is_view = bool(node.outputs) and node.outputs[0] in self._uses.views
+            return None if is_view else replay_as_typed(node.eqn, operands)
+
+        return values.run(index(graph).live, run).arrays(graph.outputs)
+
+    def _hold(self, node: Node, operands: list[Any], rows: Rows) -> Sequence[Any]:
+        params = node.params
         if node.op == "scan":
-            outputs = self._scan(node, operands, rows)
-        elif node.op == "cond":
+            return self._scan(node, operands, rows)
+        if node.op == "cond":
             branches = [partial(self.run, body, operands[1:]) for body in node.bodies]
-            outputs = lax.switch(operands[0], branches, rows)
-        elif node.op == CALL:
-            (body,) = self._uses.holders[node]
-            flat, structure = jax.tree.flatten((operands, rows))
-            again = node.params["callee"].remake(
-                lambda *xs: self.run(body, *jax.tree.unflatten(structure, xs))
+            return list(lax.switch(operands[0], branches, rows))
+        if node.op == CALL:
+            return self._call(node, operands, rows)
+        if node.op == "jit":  # What it donates is lost on JAX too, once it is differentiated.
+            operands = as_jit_places(operands, params["in_shardings"])
+            return as_jit_places(self.run(node.bodies[0], operands, rows), params["out_shardings"])
+        run = partial(self.run, node.bodies[0], operands)
+        policy, prevent_cse = params["policy"], params["prevent_cse"] is not False
+        return list(jax.checkpoint(run, policy=policy, prevent_cse=prevent_cse)(rows))  # type: ignore[attr-defined]
+
+    def _call(self, node: Node, operands: list[Any], rows: Rows) -> list[Any]:
+        """Hand the reference, without its lookups, back to the pass that made the call."""
+        arrays, structure = jax.tree.flatten((operands, rows))
+        callee, is_view = node.params["callee"], [x in self._uses.views for x in node.outputs]
+
+        def edited(*arrays: Any) -> list[Any]:
+            return jax.tree.leaves(self.run(node.bodies[0], *jax.tree.unflatten(structure, arrays)))
+
+        try:
+            results = iter(callee.remake(edited)(*arrays))
+        except Exception as error:  # A user's kernel may be written for the lookup that is gone.
+            if is_checkpoint(node.eqn):
+                raise
+            results = iter(edited(*arrays))
+            warnings.warn(
+                f"Backend {callee.maker!r} cannot take its region at {short(node.source)} without "
+                f"the lookups of a sparse table, so XLA runs that region. It raised {error!r}",
+                stacklevel=2,
             )
-            outputs = list(again(*flat))
-        else:
-            run = partial(self.run, node.bodies[0], operands)
-            policy, prevent_cse = node.params["policy"], node.params["prevent_cse"] is not False
-            outputs = jax.checkpoint(run, policy=policy, prevent_cse=prevent_cse)(rows)  # type: ignore[attr-defined]
-        return outputs
+        return [None if flag else next(results) for flag in is_view]
 
     def _scan(self, node: Node, operands: list[Any], rows: Rows) -> list[Any]:
         fixed, carried = scan_counts(node.eqn)

@@ -13,13 +13,15 @@ from jaxgraph._core import trace
 from jaxgraph._core.signature import Template, is_array, is_array_or_float
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.types import dtype_of, shape_of
+from jaxgraph._row_sparse import is_row_sparse
 
-from .._parameters import Skeleton, abstract, is_row_sparse
-from .._walk import Unproved, dtype_of, shape_of
+from .._parameters import Skeleton, abstract
+from .._report import Unproved
 from .collect import Collector, ReadRows, needed_for_ids
 from .lookup import Reads
 from .substitute import Substitution
-from .uses import Uses
+from .uses import Uses, with_open_calls
 
 
 class TracedLoss:
@@ -41,7 +43,7 @@ class TracedLoss:
 
         stand_ins = [abstract(x) if is_row_sparse(x) or not is_array(x) else x for x in trained]
         model = skeleton.model(stand_ins, carried)
-        self._graph = graph = trace(flat_loss, model)
+        self._graph = graph = with_open_calls(trace(flat_loss, model))
 
         # Python floats that are settings of a module may have become inputs too.
         every = jax.tree.leaves(model)
@@ -112,8 +114,8 @@ class RowLoss:
         collector = Collector(self._uses, needed, lambda p, ids: read(loss._numbers[p], ids))
         _, found = collector.run(graph, loss._inputs(self._dense))
         self._found: dict[int, dict[int, Reads]] = {table: {} for table in tables}
-        for number, lookup in enumerate(self._uses.lookups.values()):
-            self._found[loss._numbers[lookup.view.table]][number] = found[number]
+        for lookup in self._uses.lookups.values():
+            self._found[loss._numbers[lookup.view.table]][lookup.number] = found[lookup.number]
 
     def reads(self, table: int) -> list[Reads]:
         """What each lookup reads of one table, as flat lists."""

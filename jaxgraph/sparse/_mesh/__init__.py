@@ -4,8 +4,16 @@
 carries rows and gradients between the devices that use them and those that own them.
 """
 
-from .placement import Placement, find_placement, move
+from .placement import MeshPlacement, automatic_values, find_placement, move
 from .route import Route, find_route
 from .shards import Shards
 
-__all__ = ["Placement", "Route", "Shards", "find_placement", "find_route", "move"]
+__all__ = [
+    "MeshPlacement",
+    "Route",
+    "Shards",
+    "automatic_values",
+    "find_placement",
+    "find_route",
+    "move",
+]

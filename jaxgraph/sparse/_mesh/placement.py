@@ -13,8 +13,10 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxgraph._core import Graph
+from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.meshes import NO_MESH, automatic, axes_of, retype, typed_sharding
+from jaxgraph._jax.meshes import NO_MESH, as_automatic, automatic, axes_of, retype, typed_sharding
 from jaxgraph._jax.source import current_line, short
 
 from .shards import Shards
@@ -23,12 +25,12 @@ _BY_ROWS = "jax.device_put(table, NamedSharding(mesh, PartitionSpec(axis)))"
 
 
 @dataclass(frozen=True)
-class Placement:
+class MeshPlacement:
     mesh: AbstractMesh
     specs: tuple[PartitionSpec | None, ...]
     """One for each held array. None leaves the choice to the compiler."""
 
-    def beside(self, *arrays: Any) -> Placement:
+    def beside(self, *arrays: Any) -> MeshPlacement:
         """With no mesh of its own, it takes that of `arrays` or of the context."""
         if not self.mesh.empty:
             return self
@@ -61,7 +63,7 @@ class Placement:
 
     def with_hidden_tables(
         self, tables: Collection[int], trained: Sequence[Any], names: Sequence[str]
-    ) -> Placement:
+    ) -> MeshPlacement:
         """A trace hides shardings along Auto axes. Spread such tables as far as they divide."""
         specs = list(self.specs)
         for table in tables:
@@ -93,7 +95,7 @@ class Placement:
                 f"its first axis alone: {_BY_ROWS}."
             )
 
-    def with_state(self, params: Any, opt_state: Any, owners: dict[int, int]) -> Placement:
+    def with_state(self, params: Any, opt_state: Any, owners: dict[int, int]) -> MeshPlacement:
         """Add the optimizer's state. `owners` has the table of each leaf of a sparse table."""
         found = [*zip(jax.tree.leaves_with_path(params), self.specs, strict=False)]
         specs = list(self.specs[: len(found)])
@@ -114,7 +116,9 @@ class Placement:
         return PartitionSpec(axes or None)
 
 
-def find_placement(names: Sequence[str], trained: Sequence[Any]) -> tuple[Placement, Mesh | None]:
+def find_placement(
+    names: Sequence[str], trained: Sequence[Any]
+) -> tuple[MeshPlacement, Mesh | None]:
     """The placement of the parameters, and their devices unless a trace hides those."""
     meshes: dict[Any, str] = {}
     specs: list[PartitionSpec | None] = []
@@ -125,7 +129,7 @@ def find_placement(names: Sequence[str], trained: Sequence[Any]) -> tuple[Placem
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
             specs.append(PartitionSpec())
         elif sharding.mesh.manual_axes:
-            return Placement(NO_MESH, (None,) * len(trained)), None
+            return MeshPlacement(NO_MESH, (None,) * len(trained)), None
         else:
             meshes.setdefault(sharding.mesh, name)
             specs.append(None if is_traced and sharding.mesh.auto_axes else sharding.spec)
@@ -137,8 +141,8 @@ def find_placement(names: Sequence[str], trained: Sequence[Any]) -> tuple[Placem
             f"{one} and {other}, or on devices in another order. Put all parameters on one mesh."
         )
     if not meshes:
-        return Placement(NO_MESH, (None,) * len(trained)), None
-    return Placement(next(iter(meshes)).abstract_mesh, tuple(specs)), next(iter(devices), None)
+        return MeshPlacement(NO_MESH, (None,) * len(trained)), None
+    return MeshPlacement(next(iter(meshes)).abstract_mesh, tuple(specs)), next(iter(devices), None)
 
 
 def move(array: Any, mesh: Mesh, spec: PartitionSpec | None) -> Any:
@@ -148,6 +152,12 @@ def move(array: Any, mesh: Mesh, spec: PartitionSpec | None) -> Any:
     if spec is None and getattr(getattr(array, "sharding", None), "mesh", None) == mesh:
         return array
     return jax.device_put(array, NamedSharding(mesh, spec or PartitionSpec()))
+
+
+def automatic_values(graph: Graph, inputs: Sequence[Any]) -> Values:
+    """The start of a run under `MeshPlacement.automatic`, of a graph that was traced anywhere."""
+    given = {**graph._closed_over, **dict(zip(graph.inputs, inputs, strict=True))}
+    return Values((var, as_automatic(x)) for var, x in given.items())
 
 
 def _check_kind(name: str, sharding: Any) -> None:

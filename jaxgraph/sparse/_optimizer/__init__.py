@@ -8,12 +8,12 @@ those idle steps, `history` keeps it, and `catch_up` applies it. `table` takes a
 
 from .buffers import Optimizer
 from .catch_up import Ledger, all_rows, new_ledger, read_touched
-from .layout import Layout
+from .layout import HistoryLayout
 from .table import TablePlan, TableStep, Touched, combine_shards
 from .traced import TracedUpdate, initial_state
 
 __all__ = [
-    "Layout",
+    "HistoryLayout",
     "Ledger",
     "Optimizer",
     "TablePlan",

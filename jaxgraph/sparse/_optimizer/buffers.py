@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
+
 from .._parameters import Skeleton, abstract
 from .traced import call_update
 
@@ -50,6 +53,16 @@ class Optimizer:
     def has_spare(self) -> bool:
         return self.fresh is not self.checkpoint
 
+    def lacks_spare(self, opt_state: Any) -> bool:
+        return jax.tree.structure(opt_state) == jax.tree.structure(self.fresh)  # type: ignore[operator]
+
+    def resume(self, opt_state: Any) -> tuple[list[Any], list[Any]]:
+        """`split` for a state that the user gives, with or without the spare leaves."""
+        if not self.has_spare or self.lacks_spare(opt_state):
+            return _matching(opt_state, self.fresh), []
+        _matching(opt_state, self.checkpoint)
+        return self.split(opt_state)
+
     def split(self, checkpoint: Any) -> tuple[list[Any], list[Any]]:
         """The leaves that the run uses, and the spare ones."""
         pairs = list(zip(_slots(self.fresh)[0], _slots(checkpoint)[0], strict=True))
@@ -70,6 +83,25 @@ class Optimizer:
 
         # Zeros read no argument, and without arguments the program would not know its devices.
         return jax.jit(compute, keep_unused=True)(trained, self._skeleton.buffers_among(carried))
+
+
+def _matching(opt_state: Any, fresh: Any) -> list[Any]:
+    """The leaves of `opt_state`, if it is a state of this optimizer for these parameters."""
+    found, structure = jax.tree.flatten_with_path(opt_state)
+    faults = [f"is {structure}, where the optimizer has {jax.tree.structure(fresh)}"]
+    if structure == jax.tree.structure(fresh):  # type: ignore[operator]
+        faults = [
+            f"has {jax.typeof(leaf).str_short()} at {jax.tree_util.keystr(path)}, where the "
+            f"optimizer has {wanted.dtype}{list(wanted.shape)}"
+            for (path, leaf), wanted in zip(found, jax.tree.leaves(fresh), strict=True)
+            if (jnp.shape(leaf), jax.typeof(leaf).dtype) != (wanted.shape, wanted.dtype)
+        ]
+    if faults:
+        raise GraphError(
+            f"The opt_state passed at {short(current_line())} {faults[0]}. Pass one from the same "
+            "optimizer and parameters. With Orbax, restore it into tx.init(params) as the target."
+        )
+    return [leaf for _, leaf in found]
 
 
 def _is_empty(slot: Any) -> bool:

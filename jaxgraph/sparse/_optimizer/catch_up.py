@@ -12,7 +12,7 @@ from jaxgraph._row_sparse import per_row
 
 from .chunks import cut, over_chunks, over_pieces, paste
 from .history import History, Maps, new_history
-from .layout import Grid, Layout
+from .layout import Grid, HistoryLayout
 from .scalars import raise_to
 
 # A longer sum than this takes too long to compile as one fused expression.
@@ -41,7 +41,7 @@ class Ledger(NamedTuple):
         return Ledger(self.stamps, history, change(self.is_healthy), change(self.passes))
 
 
-def new_ledger(layout: Layout, leaves: Sequence[Array]) -> Ledger:
+def new_ledger(layout: HistoryLayout, leaves: Sequence[Array]) -> Ledger:
     def check(start: Array, size: int, is_healthy: Array) -> Array:
         return is_healthy & healthy_rows(layout, [cut(x, start, size) for x in leaves]).all()
 
@@ -52,7 +52,7 @@ def new_ledger(layout: Layout, leaves: Sequence[Array]) -> Ledger:
     return Ledger(jnp.zeros(rows, jnp.int32), new_history(layout), is_healthy, passes)
 
 
-def healthy_rows(layout: Layout, rows: Sequence[Array]) -> Array:
+def healthy_rows(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
     """For each row, whether the closed form will hold for it."""
     healthy = jnp.ones(len(rows[0]), bool)
     for leaf in layout.watched:
@@ -64,7 +64,7 @@ def healthy_rows(layout: Layout, rows: Sequence[Array]) -> Array:
 
 
 def read_touched(
-    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array, pieces: int
+    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], ids: Array, pieces: int
 ) -> tuple[list[Array], Array]:
     """The rows `ids` of each leaf as a dense run holds them now, and the ids to write back at."""
     if pieces == 1:
@@ -79,7 +79,7 @@ def read_touched(
 
 
 def _read_rows(
-    layout: Layout, ledger: Ledger, leaves: Sequence[Array], ids: Array
+    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], ids: Array
 ) -> tuple[list[Array], Array]:
     def read() -> tuple[list[Array], Array]:
         rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
@@ -90,14 +90,14 @@ def _read_rows(
 
 
 def read_chunk(
-    layout: Layout, ledger: Ledger, leaves: Sequence[Array], start: Array, size: int
+    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], start: Array, size: int
 ) -> list[Array]:
     stamps = None if ledger.stamps is None else cut(ledger.stamps, start, size)
     return _caught_up(layout, ledger.history, stamps, [cut(leaf, start, size) for leaf in leaves])
 
 
 def all_rows(
-    layout: Layout, ledger: Ledger, leaves: Sequence[Array], wanted: Sequence[int]
+    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], wanted: Sequence[int]
 ) -> list[Array]:
     """New arrays that hold the `wanted` leaves whole, and up to date."""
     if ledger.history is None or not wanted:
@@ -111,7 +111,7 @@ def all_rows(
 
 
 def _caught_up(
-    layout: Layout, history: History | None, stamps: Array | None, rows: list[Array]
+    layout: HistoryLayout, history: History | None, stamps: Array | None, rows: list[Array]
 ) -> list[Array]:
     if history is None or stamps is None:
         return rows
@@ -155,7 +155,7 @@ def _sum_over_grid(grid: Grid, weights: Array, leaf: Array, anchor: Array, offse
 
 
 def _mapped(
-    layout: Layout, maps: Maps, rows: list[Array], extra: Mapping[int, list[Array]]
+    layout: HistoryLayout, maps: Maps, rows: list[Array], extra: Mapping[int, list[Array]]
 ) -> list[Array]:
     result = []
     for target, own in enumerate(rows):

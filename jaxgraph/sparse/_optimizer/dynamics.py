@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from jaxgraph._core import Node
+from jaxgraph._jax.types import dtype_of
 
-from .._walk import Unproved, dtype_of, variables
+from .._report import Unproved
 from . import forms, scalars
 from .forms import Curve, Form
 from .idle import IdleForms, Opaque
@@ -47,7 +48,7 @@ class Dynamics:
                 )
             self.guards_before[node] = len(idle.guards)
         self.changes: dict[tuple[int, int], Scalar] = {}
-        drifts: dict[forms.Term, Drift] = {}
+        drifts: dict[forms.Monomial, Drift] = {}
         for target, value in enumerate(plan.after):
             form = self._checked(target, idle[value])
             self.changes[target, target] = -1.0
@@ -107,8 +108,8 @@ class Dynamics:
             raise self._unproved("moves idle rows by steps that never shrink", target)
 
     def _unproved(self, fault: str, target: int) -> Unproved:
-        nodes = map(self._plan.update.producers.get, variables([self._plan.after[target]]))
-        return Unproved(f"the optimizer {fault}. {_OTHER_OPTIMIZER}", next(nodes, None))
+        node = self._plan.update.index.producer(self._plan.after[target])
+        return Unproved(f"the optimizer {fault}. {_OTHER_OPTIMIZER}", node)
 
     @staticmethod
     def _too_narrow(dtype: object, node: Node | None) -> Unproved:

@@ -43,13 +43,13 @@ class Curve:
         return replace(self, scale=scale, offsets=tuple(offsets[::-1]))
 
 
-class Term(NamedTuple):
+class Monomial(NamedTuple):
     leaf: int | None = None
     curve: Curve | None = None
 
 
-CONSTANT = Term()
-Form: TypeAlias = Mapping[Term, Scalar]
+CONSTANT = Monomial()
+Form: TypeAlias = Mapping[Monomial, Scalar]
 
 
 def uniform(value: Scalar) -> Form:
@@ -84,7 +84,9 @@ def multiply(a: Form, b: Form) -> Form | None:
         for right, y in b.items():
             if None not in (left.leaf, right.leaf) or (left.curve and right.curve):
                 return None
-            term = Term(right.leaf if left.leaf is None else left.leaf, left.curve or right.curve)
+            term = Monomial(
+                right.leaf if left.leaf is None else left.leaf, left.curve or right.curve
+            )
             product = add(product, {term: scalars.multiply(x, y)})
     return product
 
@@ -103,12 +105,12 @@ def power(form: Form, exponent: float) -> Form | None:
     if not scalars.equals(offset, 0):
         curve = curve.times(factor)
         offsets, exponents = (*curve.offsets, offset), (*curve.exponents, exponent)
-        return {Term(curve=replace(curve, offsets=offsets, exponents=exponents)): 1.0}
+        return {Monomial(curve=replace(curve, offsets=offsets, exponents=exponents)): 1.0}
     if curve.exponents:
         curve = replace(curve, exponents=(*curve.exponents[:-1], curve.exponents[-1] * exponent))
     else:
         curve = Curve(curve.leaf, curve.power * exponent)
-    return {Term(curve=curve): scalars.power(factor, exponent)}
+    return {Monomial(curve=curve): scalars.power(factor, exponent)}
 
 
 def choose(index: Scalar, cases: Sequence[Form]) -> Form:

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.fence import fenced
 
-from .._walk import Values
 from . import scalars
 from .chunks import cut
 from .dynamics import Dynamics
-from .layout import Grid, Layout
+from .layout import Grid, HistoryLayout
 
 
 class Maps(NamedTuple):
@@ -48,7 +48,7 @@ class Window(NamedTuple):
     part: History
 
 
-def new_history(layout: Layout) -> History:
+def new_history(layout: HistoryLayout) -> History:
     def zeros(*shape: int) -> Array:
         return jnp.zeros(shape, layout.dtype)
 
@@ -63,7 +63,7 @@ def new_history(layout: Layout) -> History:
 
 
 def advance(
-    layout: Layout, dynamics: Dynamics, history: History, shared: Values
+    layout: HistoryLayout, dynamics: Dynamics, history: History, shared: Values
 ) -> tuple[Window, Array]:
     """Record the current step, and say whether the record can hold it."""
 
@@ -130,14 +130,14 @@ def commit(history: History, window: Window, is_kept: Array) -> History:
     )
 
 
-def _or_identity(layout: Layout, is_kept: Array, maps: Maps) -> Maps:
+def _or_identity(layout: HistoryLayout, is_kept: Array, maps: Maps) -> Maps:
     identity = np.zeros(maps.high.shape[1], layout.dtype)
     identity[: len(layout.links)] = [target == source for target, source in layout.links]
     return Maps(jnp.where(is_kept, maps.high, identity[None]), jnp.where(is_kept, maps.low, 0))
 
 
 def _advanced(
-    layout: Layout,
+    layout: HistoryLayout,
     maps: Maps,
     changes: Mapping[tuple[int, int], Array],
     added: Mapping[tuple[int, int], Array],

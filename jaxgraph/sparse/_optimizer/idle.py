@@ -15,13 +15,12 @@ from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Node
 from jaxgraph._jax.meshes import NO_MESH, replay_here
-from jaxgraph._jax.types import Value
-from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
+from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
+from jaxgraph._primitives import IDENTITIES, REDUCTIONS
 
-from .._walk import constants_of, dtype_of, shape_of, variables
 from . import forms, scalars
-from .forms import Form, Term
-from .rowwise import RESHAPING, RowWise
+from .forms import Form, Monomial
+from .rowwise import BY_ELEMENT, REPLAYABLE, RESHAPING, RowWise
 from .scalars import Expression, Scalar
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
@@ -39,10 +38,10 @@ class IdleForms:
     """The form of each value, on the assumption that all is finite and that `guards` hold."""
 
     def __init__(self, plan: RowWise) -> None:
-        self._plan, self._producers = plan, plan.update.producers
-        self._constants = constants_of(plan.update.graph)
+        self._plan, self._producers = plan, plan.update.index.producers
+        self._constants = plan.update.graph._fixed
         self._forms: dict[Var, Form | Opaque] = {plan.grad: {}}
-        self._forms.update({var: {Term(leaf): 1.0} for leaf, var in enumerate(plan.before)})
+        self._forms.update({var: {Monomial(leaf): 1.0} for leaf, var in enumerate(plan.before)})
         self._when_finite = functools.cache(self._when_finite_uncached)
         self.guards: list[tuple[Scalar, float]] = []
         """Scalars with their assumed values. A step on which one differs visits every row."""
@@ -60,7 +59,7 @@ class IdleForms:
             return forms.uniform(self._scalar(var))
         if node is None or node in self._plan.reductions:
             return Opaque(node)
-        if node.op not in ELEMENTWISE | RESHAPING | REDUCING:
+        if node.op not in REPLAYABLE:
             return Opaque(node)
         operands = [self[value] for value in node.inputs]
         form = self._apply(node, operands)
@@ -73,9 +72,8 @@ class IdleForms:
         node = self._producers.get(var)
         if node is None:
             value = self._constants.get(var)
-            is_fixed = value is not None and not isinstance(value, jax.core.Tracer)
-            return np.asarray(value).item() if is_fixed else var
-        if node.op in ELEMENTWISE | RESHAPING:
+            return var if value is None else np.asarray(value).item()
+        if node.op in BY_ELEMENT | RESHAPING:
             operands = [self[value] for value in node.inputs]
             numbers = [forms.constant_of(x) for x in operands if not isinstance(x, Opaque)]
             if all(map(scalars.is_known, numbers)):
@@ -86,7 +84,7 @@ class IdleForms:
         known = [x for x in operands if not isinstance(x, Opaque)]
         if node.op == "select_n":
             return self._select(node, operands[0], operands[1:])
-        if node.op in ELEMENTWISE and len(known) == len(operands):
+        if node.op in BY_ELEMENT and len(known) == len(operands):
             numbers = [forms.constant_of(x) for x in known]
             if all(map(forms.is_uniform, known)) and all(map(scalars.is_known, numbers)):
                 return forms.uniform(_on_scalars(node, numbers))
@@ -96,7 +94,7 @@ class IdleForms:
             return None
         if node.op in RESHAPING:
             return known[0] if self._is_one_number_a_row(known[0]) else None
-        if node.op in REDUCING:
+        if node.op in REDUCTIONS:
             keeps_value = node.op != "reduce_sum" and forms.is_uniform(known[0])
             return known[0] if keeps_value or not known[0] else None
         if all(map(forms.is_uniform, known)):
@@ -161,7 +159,7 @@ class IdleForms:
 def _arithmetic(node: Node, operands: Sequence[Form]) -> Form | None:
     first, last = operands[0], operands[-1]
     types = [dtype_of(value) for value in (node.inputs[0], node.outputs[0])]
-    if node.op in ("copy", "stop_gradient") or (node.op in ("add", "sub", "or") and not last):
+    if node.op in IDENTITIES or (node.op in ("add", "sub", "or") and not last):
         return first
     if node.op == "convert_element_type" and types[0] == types[1]:
         return first

@@ -15,7 +15,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._walk import dtype_of, variables
+from jaxgraph._jax.types import dtype_of
+
 from .dynamics import Drift, Dynamics
 from .rowwise import RowWise
 
@@ -63,7 +64,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Layout:
+class HistoryLayout:
     positions: tuple[int, ...]
     """Where the table's leaves lie among the held arrays."""
     watched: tuple[int, ...]
@@ -94,7 +95,7 @@ class Layout:
         return max((columns.stop for columns in self.columns.values()), default=0)
 
 
-def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> Layout:
+def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> HistoryLayout:
     involved = dynamics.moving | {source for _, source in dynamics.changes}
     involved.update(leaf for drift in dynamics.drifts for leaf in (drift.source, drift.curve.leaf))
     links = {(leaf, leaf) for leaf in involved}
@@ -109,7 +110,7 @@ def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> Layout:
         grids.append(_grid(drift, tuple(targets), span, digits))
         block = max(block, terms)
     blocks = max(4, min(plan.rows // shards // _ROWS_PER_STEP, _LONGEST_HISTORY) // block)
-    return Layout(
+    return HistoryLayout(
         plan.positions,
         _watched(plan),
         tuple(dynamics.changes),
@@ -147,11 +148,11 @@ def _grid(drift: Drift, targets: tuple[int, ...], span: float, digits: float) ->
 
 def _watched(plan: RowWise) -> tuple[int, ...]:
     # Merely adding the update to the table is right for infinite entries too.
-    last = plan.update.producers.get(variables(plan.after)[0])
+    last = plan.update.index.producer(plan.after[0])
     is_sum = last is not None and last.op == "add" and plan.before[0] in last.inputs
     updates = [v for v in last.inputs if v is not plan.before[0]] if last and is_sum else None
     reduced = [node.inputs[0] for node in plan.reductions]
-    read = plan.cone([*(updates or plan.after[:1]), *plan.after[1:], *reduced])
+    read = plan.leaves_behind([*(updates or plan.after[:1]), *plan.after[1:], *reduced])
     return tuple(
         leaf
         for leaf, var in enumerate(plan.before)

@@ -7,14 +7,19 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
+from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.meshes import replay_here
-from jaxgraph._jax.types import Value
-from jaxgraph._row_sparse import ELEMENTWISE, REDUCING
+from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
+from jaxgraph._primitives import ELEMENTWISE, REDUCTIONS, AxisUse, Fate, axis_map
 
-from .._walk import Unproved, Values, dtype_of, shape_of, variables
+from .._report import Unproved
 from .traced import TracedUpdate
 
+# `pvary` needs the user's shard_map around it, and scalars are folded outside every mesh.
+BY_ELEMENT = ELEMENTWISE - {"pvary"}
 RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+# What `SomeRows` can run on fewer rows, and `IdleForms` can follow.
+REPLAYABLE = BY_ELEMENT | RESHAPING | REDUCTIONS
 
 
 class RowWise:
@@ -52,38 +57,36 @@ class RowWise:
 
     def row_operands(self, node: Node) -> list[Var] | None:
         """The operands whose row i alone feeds row i of the result; None if it mixes rows."""
-        if len(node.outputs) != 1 or shape_of(node.outputs[0])[:1] != (self.rows,):
+        if node.op not in REPLAYABLE or shape_of(node.outputs[0])[:1] != (self.rows,):
             return None
-        spanning = [v for v in variables(node.inputs) if shape_of(v)[:1] == (self.rows,)]
-        if node.op in ELEMENTWISE:
-            return spanning
-        if node.op == "broadcast_in_dim":
-            return spanning if node.params["broadcast_dimensions"][:1] == (0,) else []
-        if node.op == "reshape":
-            keeps_axis = node.params["dimensions"] is None
-        else:
-            keeps_axis = node.op == "squeeze" or (
-                node.op in REDUCING and 0 not in node.params["axes"]
-            )
-        return spanning if keeps_axis and spanning else None
+        operands = list(zip(node.inputs, axis_map(node.eqn) or (), strict=True))
+        by_row = [value for value, uses in operands if uses[:1] == (AxisUse(Fate.KEPT, 0),)]
+        if by_row:
+            return variables(by_row)
+        # Otherwise all rows must be the same: no axis may turn into them, whole or in part.
+        is_broadcast = all(
+            use.fate is Fate.STRETCHED or (use.fate is Fate.KEPT and use.result != 0)
+            for _, uses in operands
+            for use in uses
+        )
+        return [] if is_broadcast else None
 
-    def cone(self, values: Sequence[Value]) -> set[Var]:
-        """The owned values from which these are computed row by row."""
-        found: set[Var] = set()
-        pending = variables(values)
-        while pending:
-            if (var := pending.pop()) in self.owned and var not in found:
-                found.add(var)
-                if node := self.update.producers.get(var):
-                    pending += variables(node.inputs)
-        return found
+    def leaves_behind(self, values: Sequence[Value]) -> set[Var]:
+        """Those of `before` from which these are computed row by row."""
+
+        def is_owned(node: Node) -> bool:
+            return not self.owned.isdisjoint(node.outputs)
+
+        nodes = filter(is_owned, self.update.index.ancestors(values, is_owned))
+        read = [*values, *(value for node in nodes for value in node.inputs)]
+        return set(self.before).intersection(variables(read))
 
     def _spread(self) -> None:
-        for node in self.update.nodes:
+        for node in self.update.index.live:
             owned = self.owned.intersection(variables(node.inputs))
             if not owned:
                 continue
-            if node.op in REDUCING and 0 in node.params["axes"]:
+            if node.op in REDUCTIONS and 0 in node.params["axes"]:
                 self.reductions[node] = None
                 continue
             operands = self.row_operands(node)
@@ -98,7 +101,7 @@ class RowWise:
                 self._claim(operand, node)
         for old, new in zip(self.update.held, self.update.graph.outputs, strict=True):
             if old in self.owned or (isinstance(new, Var) and new in self.owned):
-                writer = self.update.producers.get(new) if isinstance(new, Var) else None
+                writer = self.update.index.producer(new)
                 for var in variables([old, new]):
                     self._claim(var, writer)
 
@@ -114,7 +117,7 @@ class RowWise:
             )
         if var in self.update.held:
             self.owned.add(var)
-        elif (node := self.update.producers.get(var)) and self.row_operands(node) is not None:
+        elif (node := self.update.index.producer(var)) and self.row_operands(node) is not None:
             self.resizable.add(var)
             for operand in self.row_operands(node) or ():
                 self._claim(operand, user)
@@ -148,7 +151,7 @@ class SomeRows:
     def __getitem__(self, var: Any) -> Array:
         if var not in self._known:
             if var in self._plan.owned or var in self._plan.resizable:
-                self._known[var] = self._run(self._plan.update.producers[var])
+                self._known[var] = self._run(self._plan.update.index.producers[var])
             else:
                 self._known[var] = self._outside[var].at[self._ids].get(mode="clip")
         return self._known[var]

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
+from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.fence import fenced
 from jaxgraph._jax.meshes import replay_here
 from jaxgraph._row_sparse import per_row, put_rows
 
-from .._walk import Values
 from . import history, scalars
 from .catch_up import Ledger, healthy_rows, read_chunk
 from .chunks import cut, is_new, over_chunks, over_pieces, paste
@@ -85,7 +85,7 @@ class TableStep:
         idle = _reduce(node, self._probe[operand], (idle_count > 0)[None])
         if node.op == "reduce_sum":
             idle *= idle_count.astype(idle.dtype)
-        if self.plan.rowwise.cone([operand]).isdisjoint(self.plan.rowwise.before):
+        if not self.plan.rowwise.leaves_behind([operand]):
             return combine(touched, idle)
 
         # It reads the table or its state, so idle rows differ on a step that is not ordinary.

@@ -10,17 +10,17 @@ import optax
 from jax import lax
 from jax.extend.core import Var
 
-from jaxgraph._core import Graph
+from jaxgraph._analysis import index
+from jaxgraph._core import Graph, Node
 from jaxgraph._errors import GraphError
-from jaxgraph._jax.meshes import is_about_shardings
+from jaxgraph._jax.meshes import SHARDINGS, is_about_shardings, replay_as_typed
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import is_plain_cond, primal_of
+from jaxgraph._jax.types import shape_of
 
+from .._mesh import automatic_values
 from .._parameters import Skeleton
-from .._walk import Values, live_nodes, shape_of
 
-# These only place a value, and the trainer places a table's arrays itself.
-_MOVES = ("reshard", "sharding_constraint")
 _REJECTED = re.compile(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'")
 
 
@@ -54,14 +54,13 @@ class TracedUpdate:
         arguments = (params, params, leaves, loss)
         graph = Graph.from_jaxpr(jax.make_jaxpr(step)(*arguments))
         row_counts = {trained[table].shape[:1] for table in tables}
-        if any(node.op in ("cond", *_MOVES) or primal_of(node.eqn) for node in graph.nodes):
+        if any(node.op in ("cond", *SHARDINGS) or primal_of(node.eqn) for node in graph.nodes):
             flat = jax.make_jaxpr(lambda *xs: _straighten(graph, xs, row_counts))
             graph = Graph.from_jaxpr(flat(*jax.tree.leaves(arguments)))
-        self.graph, self.nodes = graph, live_nodes(graph)
+        self.graph, self.index = graph, index(graph)
         self.grads = graph.inputs[: len(trained)]
         self.held = graph.inputs[len(trained) : -1]
         self.keeps_structure = structure == self.new_structure
-        self.producers = {output: node for node in self.nodes for output in node.outputs}
 
     def is_parameter(self, var: Var) -> bool:
         return var in self.graph.inputs[: 2 * len(self.grads)]
@@ -120,24 +119,25 @@ def _straighten(
     graph: Graph, inputs: Sequence[Any], row_counts: Collection[tuple[int, ...]]
 ) -> list[Any]:
     """Run `graph` so that what it does to tables shows as plain array operations."""
-    values = Values(graph, inputs)
-    for node in live_nodes(graph):
-        sees_rows = any(shape_of(value)[:1] in row_counts for value in node.inputs)
-        if sees_rows and is_plain_cond(node.eqn) and not node.eqn.effects:
-            index, *operands = values.arrays(node.inputs)
+    values = automatic_values(graph, inputs)
+
+    def run(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if not any(shape_of(value)[:1] in row_counts for value in node.inputs):
+            return replay_as_typed(node.eqn, operands)
+        if is_plain_cond(node.eqn) and not node.eqn.effects:
+            which, *operands = values.arrays(node.inputs)
             branches = [_straighten(body, operands, row_counts) for body in node.bodies]
-            values.write(node, [_choose(index, cases) for cases in zip(*branches, strict=True)])
-        elif sees_rows and node.op in _MOVES:
-            values.write(node, values.arrays(node.inputs))
-        elif sees_rows and (primal := primal_of(node.eqn)):
-            operands = values.arrays(node.inputs)
-            values.write(node, _straighten(Graph.from_jaxpr(primal), operands, row_counts))
-        else:
-            values.run(node)
-    return values.arrays(graph.outputs)
+            return [_choose(which, cases) for cases in zip(*branches, strict=True)]
+        if node.op in SHARDINGS:  # The trainer places a table's arrays itself.
+            return values.arrays(node.inputs)
+        if primal := primal_of(node.eqn):
+            return _straighten(Graph.from_jaxpr(primal), values.arrays(node.inputs), row_counts)
+        return replay_as_typed(node.eqn, operands)
+
+    return values.run(index(graph).live, run).arrays(graph.outputs)
 
 
-def _choose(index: Any, cases: Sequence[Any]) -> Any:
+def _choose(which: Any, cases: Sequence[Any]) -> Any:
     if all(case is cases[0] for case in cases):
         return cases[0]
-    return lax.select_n(jnp.asarray(index), *cases)
+    return lax.select_n(jnp.asarray(which), *cases)

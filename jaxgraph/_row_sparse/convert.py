@@ -1,18 +1,13 @@
 """Conversion between RowSparse, dense arrays and `jax.experimental.sparse`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._ids import as_ids, sum_rows, take_rows
-from ._layout import checked_capacity, checked_shape, guard_capacity
-
-if TYPE_CHECKING:
-    from ._array import RowSparse
+from .format import checked_capacity, checked_shape, guard_capacity
+from .ids import as_ids, take_rows
 
 Parts = tuple[Array, Array, tuple[int, ...]]
 
@@ -31,29 +26,23 @@ def from_dense(dense: Array, capacity: int | None) -> Parts:
     return values if len(ids) >= rows else guard_capacity(values, used.sum()), ids, dense.shape
 
 
-def to_dense(array: RowSparse) -> Array:
-    ids = array._row_ids()
-    return array.values if array._is_full else sum_rows(array.values, ids, array.shape[0])
-
-
-def to_bcoo(array: RowSparse) -> Any:
+def to_bcoo(values: Array, ids: Array, shape: tuple[int, ...]) -> Any:
+    """The ids must rise, here and in `to_bcsr`."""
     from jax.experimental.sparse import BCOO  # Slow to import, and few programs need it.
 
-    summed = array.sum_duplicates()
-    return BCOO((summed.values, summed.indices[:, None]), shape=array.shape, indices_sorted=True)
+    return BCOO((values, ids[:, None]), shape=shape, indices_sorted=True)
 
 
-def to_bcsr(array: RowSparse) -> Any:
+def to_bcsr(values: Array, ids: Array, shape: tuple[int, ...]) -> Any:
     from jax.experimental.sparse import BCSR
 
-    if array.ndim < 2:
-        raise ValueError(f"A BCSR has two axes or more, but the shape is {array.shape}.")
-    summed = array.sum_duplicates()
-    rows, width, *rest = array.shape
-    starts = jnp.searchsorted(summed.indices, jnp.arange(rows + 1)) * width
-    columns = jnp.where(summed.indices[:, None] < rows, jnp.arange(width), width)
-    data = summed.values.reshape(columns.size, *rest)
-    return BCSR((data, columns.ravel(), starts.astype(columns.dtype)), shape=array.shape)
+    if len(shape) < 2:
+        raise ValueError(f"A BCSR has two axes or more, but the shape is {shape}.")
+    rows, width, *rest = shape
+    starts = jnp.searchsorted(ids, jnp.arange(rows + 1)) * width
+    columns = jnp.where(ids[:, None] < rows, jnp.arange(width), width)
+    data = values.reshape(columns.size, *rest)
+    return BCSR((data, columns.ravel(), starts.astype(columns.dtype)), shape=shape)
 
 
 def from_jax_sparse(matrix: Any) -> Parts:

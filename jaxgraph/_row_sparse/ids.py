@@ -1,5 +1,8 @@
 """Lists of row ids with a static length, where the table's row count marks an empty slot."""
 
+import itertools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,3 +82,8 @@ def put_rows(table: ArrayLike, ids: Array, values: ArrayLike) -> Array:
 def per_row(vector: Array, like: Array) -> Array:
     """Give `vector`, which has one entry a row, the trailing axes to broadcast against `like`."""
     return lax.expand_dims(vector, range(vector.ndim, like.ndim))
+
+
+def split_like(array: Array, parts: Sequence[Array]) -> list[Array]:
+    """Cut `array` into runs as long as the `parts`."""
+    return list(jnp.split(array, list(itertools.accumulate(map(len, parts[:-1])))))

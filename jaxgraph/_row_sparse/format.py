@@ -1,10 +1,8 @@
-"""The format of a RowSparse: checking it, restoring it and describing it."""
-
-from __future__ import annotations
+"""The format of a RowSparse: checking it and restoring it."""
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +12,7 @@ from jax import Array, lax
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 
-from ._ids import distinct, per_row, sum_rows
-
-if TYPE_CHECKING:
-    from ._array import RowSparse
+from .ids import distinct, per_row, sum_rows
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -58,12 +53,11 @@ def check_sizes(values: Array, ids: Array | None, shape: tuple[int, ...]) -> Non
         )
 
 
-def check_format(array: RowSparse) -> None:
-    array._refuse_stack()
-    if isinstance(array.indices, jax.core.Tracer):
+def check_format(values: Array, indices: Array, rows: int) -> None:
+    if isinstance(indices, jax.core.Tracer):
         raise ValueError("check_format reads the indices. Call it outside jit, scan and vmap.")
-    ids, rows = np.asarray(array.indices), array.shape[0]
-    holds_data = np.asarray(array.values != 0).any(axis=tuple(range(1, array.ndim)))
+    ids = np.asarray(indices)
+    holds_data = np.asarray(values != 0).any(axis=tuple(range(1, values.ndim)))
     outside = (ids < 0) | (ids > rows) | ((ids == rows) & holds_data)
     if outside.any():
         slot = outside.argmax()
@@ -77,18 +71,10 @@ def check_format(array: RowSparse) -> None:
         )
 
 
-def sum_duplicates(array: RowSparse, capacity: int | None) -> RowSparse:
-    array._refuse_stack()
-    if array._is_full and capacity is None:
-        return array
-    values, ids = _summed(array.values, array._row_ids(), array.shape[0])
-    if capacity is not None:
-        values, ids = resized(values, ids, array.shape[0], checked_capacity(capacity))
-    return array._with_rows(values, ids)
-
-
 @jax.jit(static_argnames="rows")
-def _summed(values: Array, ids: Array, rows: int) -> tuple[Array, Array]:
+def in_order(values: Array, ids: Array, rows: int) -> tuple[Array, Array]:
+    """Each row once, in rising order, and then the empty slots, which hold zeros."""
+
     def merge() -> tuple[Array, Array]:
         unique, slots = distinct(ids, rows)
         return sum_rows(values, slots, len(unique)), unique
@@ -96,8 +82,8 @@ def _summed(values: Array, ids: Array, rows: int) -> tuple[Array, Array]:
     if len(ids) > rows:
         values, ids = merge()
     else:
-        in_order = jnp.all((ids[1:] > ids[:-1]) | (ids[1:] == rows))
-        values, ids = lax.cond(in_order, lambda: (values, ids), merge)
+        is_rising = jnp.all((ids[1:] > ids[:-1]) | (ids[1:] == rows))
+        values, ids = lax.cond(is_rising, lambda: (values, ids), merge)
     return jnp.where(per_row(ids < rows, values), values, jnp.zeros((), values.dtype)), ids
 
 
@@ -121,22 +107,3 @@ def guard_capacity(values: Array, needed: Array) -> Array:
             f"slots of {values.dtype} cannot hold. Use floats, or a capacity that fits every row."
         )
     return jnp.where(needed > len(values), jnp.nan, values)
-
-
-def describe(array: RowSparse) -> str:
-    values, ids = array._values, array._ids
-    if not isinstance(values, Array) or values.ndim < array.ndim:
-        return f"RowSparse(shape={array.shape}, values={values!r})"
-    parts = [f"{array.dtype}{list(array.shape)}", f"capacity={array.capacity}"]
-    if array._batch_shape:
-        parts.append(f"stacked={array._batch_shape}")
-    elif ids is None:
-        parts.append("rows=all")
-    elif isinstance(ids, Array) and not isinstance(ids, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():
-            stored = np.asarray(array.indices)
-        stored = stored[stored != array.shape[0]]
-        parts.append(
-            "rows=" + np.array2string(stored, separator=", ", threshold=8, formatter={"int": str})
-        )
-    return f"RowSparse({', '.join(parts)})"

@@ -1,13 +1,15 @@
-"""Surviving a gradient that has overflowed."""
+"""Numbers that are not finite: replaced in a gradient, and refused in a setting."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ._settings import check_finite
+from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
 
 
 def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
@@ -36,3 +38,15 @@ def remove_not_finite(scaler: ArrayLike = 1.0) -> optax.GradientTransformation:
         return jax.tree.map(replace, updates, params), state
 
     return optax.GradientTransformation(optax.init_empty_state, update)
+
+
+def check_finite(name: str, value: Any, cure: str) -> None:
+    """Refuse all but finite numbers. A traced value cannot be read, and passes."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    if isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
+        array = np.asarray(value)
+        is_real = array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)
+        if is_real and np.all(np.isfinite(array)):
+            return
+    raise GraphError(f"{name}={value!r} at {short(current_line())} is not a finite number. {cure}")
