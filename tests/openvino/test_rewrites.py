@@ -191,3 +191,12 @@ def test_too_many_axes_stay_in_xla():
         return lax.pad(x, 0, [(0, 0, 1)] + [(0, 0, 0)] * 11)
 
     left_to_xla(spread, jnp.ones((2,) * 12, int), op="pad", reason="more than 12 axes")
+
+
+def test_a_long_run_with_the_same_constants_compiles():
+    def fn(x):
+        for _ in range(12):
+            x = jnp.where(x > 0.5, x - 1, x * 1.5 + 0.1)
+        return x
+
+    on_engine(fn, normal(8, 4))

@@ -45,7 +45,8 @@ def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
     `keep_order` it may not where that could show.
     """
     passes.ConstantFolding().run_on_model(model)
-    inputs: dict[object, tuple[Any, NDArray[Any]]] = {}
+    parameters, values = [], []
+    arrays: dict[int, NDArray[Any]] = {}
     channel_axes: dict[int, int] = {}
     nodes = model.get_ordered_ops()
     exposed = _exposed(nodes)
@@ -60,9 +61,14 @@ def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
             for port in node.inputs():
                 source = port.get_source_output().get_node()
                 if is_constant(source) and not is_inline(source):
-                    port.replace_source_output(_input_for(source, inputs).output(0))
-    model.add_parameters([parameter for parameter, _ in inputs.values()])
-    return [value for _, value in inputs.values()]
+                    if (key := source.get_instance_id()) not in arrays:
+                        arrays[key] = source.data.copy()
+                    # One for each use, or a long run of operations runs out of registers.
+                    parameters.append(op.parameter(arrays[key].shape, arrays[key].dtype))
+                    values.append(arrays[key])
+                    port.replace_source_output(parameters[-1].output(0))
+    model.add_parameters(parameters)
+    return values
 
 
 def _exposed(nodes: Sequence[Any]) -> set[int]:
@@ -93,15 +99,6 @@ def _readers(node: Any) -> list[Any]:
     return [
         port for port in ports if port.get_node().get_type_name() in (*_EPILOGUE, *_ACTIVATIONS)
     ]
-
-
-def _input_for(constant: Any, inputs: dict[object, tuple[Any, NDArray[Any]]]) -> Any:
-    value = constant.data
-    is_small = value.size == 1
-    key = (value.dtype, value.shape, value.tobytes()) if is_small else constant.get_instance_id()
-    if key not in inputs:
-        inputs[key] = op.parameter(value.shape, value.dtype), value.copy()
-    return inputs[key][0]
 
 
 def _channel_axis(node: Any, channel_axes: dict[int, int]) -> int | None:
