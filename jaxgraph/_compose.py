@@ -104,14 +104,15 @@ def _run_inside(reach: Reach, run: Pass, graph: Graph) -> Graph:
 
     opened = open_calls(graph, opens)
     result = run(opened)
-    notes = list(_out_of_reach(reach, result, opened))
+    notes = list(out_of_reach(reach, result, opened))
     if result.nodes == opened.nodes:
         return graph.with_notes(*_new_notes(opened, result), *notes)
     notes += _nested_regions(reach, result, opened)
     return close_calls(result, opened, reach.name).with_notes(*notes)
 
 
-def _out_of_reach(reach: Reach, result: Graph, before: Graph) -> Iterator[Note]:
+def out_of_reach(reach: Reach, result: Graph, before: Graph) -> Iterator[Note]:
+    """A note for each sealed node from `before` that hides something which the pass seeks."""
     earlier = {node._lineage for node in before.walk()} if reach.is_in else ()
     for node in result.walk() if earlier else ():
         maker = node.params["callee"].maker if node.op == CALL else node._maker
