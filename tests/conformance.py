@@ -1,5 +1,6 @@
 """Holding a transformation to the awkward programs, eagerly and under JAX's transformations."""
 
+import contextlib
 import functools
 
 import jax
@@ -22,22 +23,46 @@ def total(result):
 
 USES = {
     "eager": lambda f: f,
-    "jit": jax.jit,
+    "jit": lambda f: f,
     "scan": lambda f: lambda x: jax.lax.map(f, jnp.stack([x, -x])),
-    "vmap": lambda f: jax.jit(lambda x: jax.vmap(f)(jnp.stack([x, -x]))),
-    "grad": lambda f: jax.jit(jax.grad(lambda x: total(f(x)))),
-    "jvp": lambda f: jax.jit(lambda x: jax.jvp(lambda x: total(f(x)), (x,), (x + 1,))),
+    "vmap": lambda f: lambda x: jax.vmap(f)(jnp.stack([x, -x])),
+    "grad": lambda f: jax.grad(lambda x: total(f(x))),
+    "jvp": lambda f: lambda x: jax.jvp(lambda x: total(f(x)), (x,), (x + 1,)),
 }
 
 
-def observe(fn, use, args, log):
-    """The result, and the host effects in order."""
+@contextlib.contextmanager
+def under(*uses):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"under {', '.join(uses)}")
+        raise
+
+
+def observe(fn, uses, args, log):
+    """For each use, the result and the host effects in order. `log` is None if there are none."""
     x, *rest = args
-    log.clear()
-    result = jax.block_until_ready(USES[use](lambda x: fn(x, *rest))(jnp.copy(x)))
-    jax.effects_barrier()
-    # vmap makes one unordered callback into several, which XLA may run in any order.
-    return result, sorted(log) if use == "vmap" else list(log)
+
+    def run(group, x):
+        return {use: USES[use](lambda x: fn(x, *rest))(x) for use in group}
+
+    # One program compiles faster than five, but their effects could not be told apart.
+    compiled = [use for use in uses if use != "eager"]
+    groups = [["eager"], compiled] if log is None else [[use] for use in uses]
+    log = [] if log is None else log
+    seen = {}
+    for group in groups:
+        log.clear()
+        call = functools.partial(run, group)
+        with under(*group):
+            call = call if group == ["eager"] else jax.jit(call)
+            results = jax.block_until_ready(call(jnp.copy(x)))
+        jax.effects_barrier()
+        # vmap makes one unordered callback into several, which XLA may run in any order.
+        effects = sorted(log) if group == ["vmap"] else list(log)
+        seen |= {use: (result, effects) for use, result in results.items()}
+    return seen
 
 
 @functools.cache
@@ -49,22 +74,33 @@ def reference(name):
         "grad": not differentiable,
         "jvp": not differentiable or "vjp" in name,
     }
-    log = getattr(fn, "log", [])
-    return {use: observe(fn, use, args, log) for use in USES if not refused.get(use)}
+    uses = [use for use in USES if not refused.get(use)]
+    return observe(fn, uses, args, getattr(fn, "log", None))
 
 
 def check(name, convert):
-    """Compare `convert(fn)` with `fn`, and return the graph that it runs."""
+    """Compare `convert(fn)` with `fn`, and return the graph that it runs.
+
+    The pass must have left a region or a note. Which of them is for the caller to assert.
+    """
     fn, args, _ = BUILDERS[name]()
     new_fn = convert(fn)
     graph = new_fn.graph(*args)
+    assert graph.regions or graph.notes or not graph.nodes, "The pass left no trace."
     check_jaxpr(graph.jaxpr.jaxpr)
+    seen = observe(new_fn, list(reference(name)), args, getattr(fn, "log", None))
     for use, (expected, expected_effects) in reference(name).items():
-        try:
-            result, effects = observe(new_fn, use, args, getattr(fn, "log", []))
+        result, effects = seen[use]
+        with under(use):
             jg.verify(lambda y=expected: y, lambda y=result: y, atol=1e-6)
             assert effects == expected_effects
-        except Exception as error:
-            error.add_note(f"under {use}")
-            raise
     return graph
+
+
+def check_backend(name, backend, **options):
+    """`check` for a backend that takes part of every program that has an equation."""
+    handed_on = []
+    steps = [backend, lambda graph: handed_on.append(graph) or graph]
+    graph = check(name, lambda fn: jg.optimize_for(fn, steps, **options))
+    assert handed_on
+    assert bool(graph.regions) == (name != "no_equations"), graph.report()

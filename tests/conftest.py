@@ -1,3 +1,4 @@
+import gc
 import os
 import traceback
 from pathlib import Path
@@ -6,15 +7,49 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests compile far longer than they run. This spares LLVM's work, and keeps XLA's own passes.
-jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes millions of objects that JAX's caches keep, and a full collection visits them all.
+gc.set_threshold(50_000, 20, 50)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def compile_quickly(quickly):
+    """Spare most of LLVM's work but keep XLA's own passes, here and in the processes we start."""
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+    if jax.__version_info__ < (0, 11):
+        # It still has XLA's older code generator, which compiles three times as fast.
+        generator = f"--xla_cpu_use_fusion_emitters={str(not quickly).lower()}"
+        os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} --xla_flags_reset=true {generator}"
+    jax.clear_caches()
+
+
+def is_optimized(item):
+    return item.get_closest_marker("optimized") is not None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "optimized: compile with XLA's defaults, as users do")
+    compile_quickly(True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_optimized)  # They go last, since a switch discards all that was compiled.
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    quickly = not is_optimized(item)
+    if jax.config.read("jax_disable_most_optimizations") != quickly:
+        compile_quickly(quickly)
 
 
 @pytest.hookimpl(wrapper=True)

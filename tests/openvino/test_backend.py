@@ -32,7 +32,7 @@ def notes(fast, *args):
 
 @pytest.mark.parametrize("name", conformance.NAMES)
 def test_awkward_programs(name):
-    conformance.check(name, lambda fn: jg.optimize_for(fn, "openvino"))
+    conformance.check_backend(name, "openvino")
 
 
 def test_closed_over_weights_are_frozen_out_of_the_program():

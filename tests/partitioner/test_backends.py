@@ -53,8 +53,7 @@ WAYS = {
     ],
 )
 def test_awkward_programs(name, way):
-    graph = conformance.check(name, lambda fn: jg.optimize_for(fn, **WAYS[way]))
-    assert graph.regions or {node.op for node in graph.nodes} <= {"mul", "sin"}
+    conformance.check_backend(name, **WAYS[way])
 
 
 def test_regions_form_in_every_kind_of_body():
