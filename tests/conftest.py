@@ -43,7 +43,6 @@ def pytest_configure(config):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=is_optimized)  # They go last, since a switch discards all that was compiled.
-    gc.freeze()
 
 
 def pytest_runtest_setup(item):
