@@ -1,7 +1,8 @@
 """Tracing the function that is to stand in for a region, and checking its types."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -15,7 +16,8 @@ from .node import Region
 from .signature import is_array_or_float
 
 
-class Pretraced(NamedTuple):
+@dataclass(frozen=True)
+class Pretraced:
     """A replacement from `trace_replacement`, which regions of the same types can share."""
 
     jaxpr: ClosedJaxpr

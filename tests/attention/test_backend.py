@@ -51,6 +51,7 @@ def test_the_gradient_holds_neither_weights_nor_mask():
     assert largest(with_gradient(blocked(causal)), *args, having=(64,)) <= 3 * 64 * BLOCK
 
 
+@pytest.mark.optimized
 def test_inside_scan_and_checkpoint():
     def model(q, k, v):
         layer = jax.checkpoint(lambda q, _: (causal(q, k, v), None))
@@ -68,7 +69,8 @@ def test_a_loop_that_nothing_needs_is_left_alone():
         lax.scan(layer, q, length=2)
         return q
 
-    assert not blocked(model).graph(*ONE_HEAD).regions
+    graph = blocked(model).graph(*ONE_HEAD)
+    assert not graph.regions and "found no softmax attention" in notes(graph)
 
 
 def test_float64():
@@ -106,28 +108,35 @@ def test_a_sum_over_the_queries_of_square_scores():
     check(model, *(x[0, 0] for x in qkv(keys=T)), having=(T, T))
 
 
-def test_under_rematerialize():
-    def model(q, k, v):
-        return causal(jnp.tanh(causal(q, k, v)), k, v)
+def twice(q, k, v):
+    return causal(jnp.tanh(causal(q, k, v)), k, v)
 
-    args = ONE_HEAD
-    fast = jg.transform(
-        model, partition.split("attention", block_size=BLOCK), passes.rematerialize()
+
+@pytest.mark.parametrize(
+    ("other", "rtol"), [(passes.rematerialize(), None), ("bfloat16", 3e-2)], ids=["remat", "bf16"]
+)
+def test_beside_another_pass_in_either_order(other, rtol):
+    first, last = (
+        jg.optimize_for(twice, steps, block_size=BLOCK)
+        for steps in (["attention", other], [other, "attention"])
     )
-    assert largest(with_gradient(fast), *args, having=(T, S)) == 0
-    agree(model, fast, *args, use=with_gradient)
-    everything = partition.Backend("everything", lambda node: True)
-    late = jg.transform(model, partition.split(everything), partition.split("attention"))
-    assert "out of reach there. List 'attention' before" in notes(late.graph(*args))
+    assert "Backend 'attention' runs ahead of" in notes(last.graph(*ONE_HEAD))
+    programs = [str(jax.make_jaxpr(fn)(*ONE_HEAD)) for fn in (first, last, blocked(twice))]
+    assert programs[0] == programs[1] != programs[2]
+    assert largest(with_gradient(last), *ONE_HEAD) == 0
+    agree(twice, last, *ONE_HEAD, use=with_gradient, rtol=rtol)
 
 
-def test_in_a_list_with_bfloat16():
-    fast = jg.optimize_for(causal, ["attention", "bfloat16"], block_size=BLOCK)
-    assert "takes 2 of the products in attention_0" in notes(fast.graph(*ONE_HEAD))
-    assert largest(fast, *ONE_HEAD) == 0
-    agree(causal, fast, *ONE_HEAD, use=with_gradient, rtol=3e-2)
-    late = jg.optimize_for(causal, ["bfloat16", "attention"]).graph(*ONE_HEAD)
-    assert "list 'attention' before" in notes(late)
+@pytest.mark.parametrize(
+    ("select", "reason"),
+    [
+        (lambda node: True, "out of reach. List 'attention' before 'mine'"),
+        (partition.by_op("dot_general"), "list 'attention' before them"),
+    ],
+)
+def test_after_a_backend_of_the_user(select, reason):
+    late = jg.optimize_for(causal, [partition.Backend("mine", select), "attention"])
+    assert reason in notes(late.graph(*ONE_HEAD))
 
 
 def test_only_long_sequences_get_loops():
@@ -181,8 +190,8 @@ def in_custom_derivative(*args):
 
 
 NEAR_MISSES = {
-    "in shard_map": (in_shard_map, "Apply the backend to the function inside it"),
-    "in a custom derivative": (in_custom_derivative, "Apply the backend to the function inside it"),
+    "in shard_map": (in_shard_map, "Apply it to the function inside it"),
+    "in a custom derivative": (in_custom_derivative, "Apply it to the function inside it"),
     "dropout": (with_softmax(dropout), "dropout on its weights"),
     "weights returned": (returns_weights, "also needed as an output"),
     "scores used": (penalises_scores, "also needed by reduce_sum at test_backend.py"),

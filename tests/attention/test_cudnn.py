@@ -13,8 +13,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgraph as jg
+from jaxgraph.partition.backends._cudnn import FlashKernel, limits
 from jaxgraph.passes import _attention
-from jaxgraph.passes._attention import kernel, shortcut
 from tests.backends.checks import agree, named, normal, notes, with_gradient
 
 from .checks import B, H, T, attend
@@ -35,7 +35,7 @@ GROUPED = halves((B, T, 2 * H, W), (B, T, H, W), (B, T, H, W))
 def stand_in(q, k, v, *, implementation, scale=1.0, is_causal=False, **lengths):
     """Like cuDNN's call, it has no derivative but a backward pass that reads what was saved."""
     assert implementation == "cudnn"
-    assert max(q.shape[0], q.shape[2]) <= kernel.GRID_LIMIT
+    assert max(q.shape[0], q.shape[2]) <= limits.GRID_LIMIT
 
     def scores(q, k):
         k = jnp.repeat(k, q.shape[2] // k.shape[2], axis=2)
@@ -69,12 +69,12 @@ def stand_in(q, k, v, *, implementation, scale=1.0, is_causal=False, **lengths):
 @pytest.fixture(autouse=True)
 def kernel_on_the_cpu(monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr(shortcut, "_KERNEL_PLATFORMS", ("cpu",))
+    monkeypatch.setattr(limits, "PLATFORMS", ("cpu",))
 
 
 def check(model, *args, use=with_gradient, **options):
     fast = jg.optimize_for(model, "attention", **options)
-    assert named("flash_attention", use(fast), *args)
+    assert named("jaxgraph_call", use(fast), *args)
     agree(model, fast, *args, use=use, rtol=5e-2)
 
 
@@ -106,8 +106,7 @@ def test_the_backward_pass_reads_what_the_forward_pass_saved():
 
 @pytest.mark.parametrize("limit", [4, 2 * H])
 def test_a_batch_past_the_grid_limit_takes_several_calls(monkeypatch, limit):
-    monkeypatch.setattr(kernel, "GRID_LIMIT", limit)
-    monkeypatch.setattr(_attention.cudnn, "GRID_LIMIT", limit)
+    monkeypatch.setattr(limits, "GRID_LIMIT", limit)
     check(causal, *halves((7, 4, 2 * H, W), (7, 4, H, W), (7, 4, H, W)))
 
 
@@ -145,10 +144,25 @@ def test_transformations(use):
 
 def test_where_the_kernel_cannot_run_the_original_operations_do(monkeypatch):
     """The fill is finite, and the scores are below it. Only the original lets such keys through."""
-    monkeypatch.setattr(shortcut, "_KERNEL_PLATFORMS", ())
+    monkeypatch.setattr(limits, "PLATFORMS", ())
     q, k, v = HALF
     model = masked(lambda q: jnp.tri(T, dtype=bool), -1e9)
     check(model, abs(q) * 1e5, abs(k) * -1e5, v, block_size=5, use=lambda fn: fn)
+
+
+def test_bfloat16_leaves_the_call_whole():
+    fast = jg.optimize_for(attend, ["bfloat16", "attention"])
+    assert len(named("jaxgraph_call", fast, *HALF)) == 1
+    assert "out of reach" not in notes(fast.graph(*HALF))
+
+
+def test_layers_that_differ_only_in_a_computed_scale():
+    def model(q, k, v):
+        scales = [jnp.sqrt(size).astype(q.dtype) for size in (4, 16, 4)]
+        return [attend(q, k, v, lambda s, scale=scale: s / scale) for scale in scales]
+
+    calls = named("jaxgraph_call", jg.optimize_for(model, "attention"), *HALF)
+    assert [call.params["callee"].kernel.scale for call in calls] == [0.25, 0.125, 0.25]
 
 
 def test_sharded():
@@ -195,11 +209,11 @@ def masked(mask, fill=-jnp.inf):
 )
 def test_only_standard_attention_is_offered(model, expected):
     fast = jg.optimize_for(model, "attention")
-    offers = [eqn.params["step"].kernel for eqn in named("flash_attention", fast, *HALF)]
+    offers = [eqn.params["callee"].kernel for eqn in named("jaxgraph_call", fast, *HALF)]
     if isinstance(expected, str):
         assert expected in notes(fast.graph(*HALF)) and not offers
     else:
-        assert offers == [kernel.Kernel(*expected)]
+        assert offers == [FlashKernel(*expected)]
 
 
 def test_without_cudnn_only_a_gpu_gets_a_note(monkeypatch):
@@ -211,7 +225,7 @@ def test_without_cudnn_only_a_gpu_gets_a_note(monkeypatch):
 
     assert "cuDNN" not in report(cudnn=False)
     monkeypatch.setattr(jax.nn, "dot_product_attention", missing)
-    monkeypatch.setattr(_attention, "_default_platform", lambda: "cpu")
+    monkeypatch.setattr(_attention, "default_platform", lambda: "cpu")
     assert "cuDNN" not in report()
-    monkeypatch.setattr(_attention, "_default_platform", lambda: "gpu")
+    monkeypatch.setattr(_attention, "default_platform", lambda: "gpu")
     assert "as it is not installed" in (text := report()) and "at a time" in text

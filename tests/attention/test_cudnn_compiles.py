@@ -41,6 +41,13 @@ def layers(fn):
     return lambda q, k, v: jax.lax.scan(lambda x, _: (x + fn(x, k, v), None), q, length=3)[0]
 
 
+def two_layers(q, k, v):
+    for name in ("first", "second"):
+        with jax.named_scope(name):
+            q += by_hand(q, k, v)
+    return q
+
+
 def grid():
     return Mesh(mesh(4).devices.reshape(2, 2), ("data", "model"))
 
@@ -68,6 +75,7 @@ def test_a_gradient_costs_what_calling_cudnn_by_hand_does():
         pytest.param(fast, (1, 0), id="forward"),
         pytest.param(lambda: trained(layers(fast())), (1, 1), id="scan outside"),
         pytest.param(lambda: trained(fast(layers(by_hand))), (1, 1), id="scan inside"),
+        pytest.param(lambda: trained(fast(two_layers)), (2, 2), id="identical layers"),
         pytest.param(lambda: trained(jax.checkpoint(fast())), (2, 1), id="checkpoint outside"),
         pytest.param(lambda: trained(fast(jax.checkpoint(causal))), (2, 1), id="checkpoint inside"),
         pytest.param(lambda: trained(jax.vmap(fast())), (1, 1), id="grad of vmap"),
@@ -180,7 +188,8 @@ def test_shard_map(model):
 def test_a_partial_shard_map_goes_without():
     specs = {"in_specs": P("data"), "out_specs": P("data")}
     mapped = jax.shard_map(fast(), mesh=grid(), axis_names={"data"}, **specs)
-    assert kernels(compiled(trained(mapped), *on(grid(), QKV, "data"))) == (0, 0)
+    program = compiled(trained(mapped), *on(grid(), QKV, "data"))
+    assert kernels(program) == (0, 0) and "attention_0" in program.as_text()
 
 
 def test_one_plan_serves_every_target():

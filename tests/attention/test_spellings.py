@@ -112,6 +112,7 @@ def test_spelling(name):
     check(SPELLINGS[name], *qkv())
 
 
+@pytest.mark.optimized
 def test_a_learned_bias_and_temperature():
     def model(q, k, v, bias, temperature):
         return attend(q, k, v, lambda s: s * temperature + bias)

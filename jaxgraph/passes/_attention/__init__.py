@@ -1,22 +1,25 @@
 """Runs softmax attention in blocks, so that its weights never exist in full."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, Literal
 
+from jaxgraph._analysis import index
 from jaxgraph._compose import ENCLOSING, ENGINES, Reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.tracing import default_platform
 from jaxgraph.partition import Backend, Decline, by_groups, split
+from jaxgraph.partition.backends._cudnn import is_installed
+from jaxgraph.partition.backends._cudnn.limits import MIN_COMPUTE_CAPABILITY
 
 from .axes import Role, having, volume
 from .blocks import Loops, has_spans, in_blocks, plan_loops
-from .cudnn import through_cudnn
-from .kernel import is_installed
+from .cudnn import obstacle_in_region, obstacle_in_shapes, through_cudnn
 from .prepare import with_own_masks, without_dead_readers
-from .search import Attention, Search
-from .shortcut import MIN_COMPUTE_CAPABILITY
-from .standard import as_standard
+from .search import Attention, AttentionFinder
+from .sharing import Bind, SharedReplacements
+from .standard import ConstantTerms, StandardAttention, as_standard
 
 _NAME = "attention"
 
@@ -42,7 +45,7 @@ def _attention(
             f"Backend {_NAME!r} cannot use block_size={block_size!r}. "
             "Give the number of queries in a block, 1 or more, or leave it out."
         )
-    planner = _Planner(block_size, take_short, cudnn)
+    planner = _AttentionPlanner(block_size, take_short, cudnn)
     for edit in (without_dead_readers, with_own_masks):
         graph = edit(graph, planner.to_cut(graph))
     backend = Backend(
@@ -51,16 +54,13 @@ def _attention(
     result = split(backend, dedup_subgraph)(graph)
     if not planner.notes and result.notes == graph.notes:
         message = f"Backend {_NAME!r} found no softmax attention left to take."
-        if any(node.region or node.op == "remat2" for node in graph.walk()):
-            message += (
-                " It cannot see across the edge of a region or a checkpoint: "
-                f"list {_NAME!r} before the backends and passes that make those."
-            )
+        if any(node.region and not node._maker for node in graph.walk()):
+            message += f" To let it see what other backends take, list {_NAME!r} before them."
         return graph.with_notes(Note(message))
     return result.with_notes(*planner.notes)
 
 
-class _Planner:
+class _AttentionPlanner:
     def __init__(self, block_size: int | None, take_short: bool, cudnn: bool) -> None:
         self.notes: list[Note] = []
         self._block_size, self._take_short = block_size, take_short
@@ -69,82 +69,98 @@ class _Planner:
         # A plan made on a CPU may yet be compiled for a GPU.
         self._has_cudnn = cudnn and is_installed()
         self._dead: set[Node] = set()
-        self._searches: dict[Graph, Search] = {}
+        self._finder = cache(AttentionFinder)
+        self._constants = cache(ConstantTerms)
         self._proposed: dict[frozenset[Node], tuple[Attention, Graph]] = {}
+        self._replacements = SharedReplacements()
 
-    def to_cut(self, level: Graph) -> Iterator[tuple[Search, list[Attention]]]:
-        search = self._search(level)
-        yield search, [attention for attention in search.found if self._loops(attention)]
-        for node in level.nodes:
+    def to_cut(self, graph: Graph) -> Iterator[tuple[Graph, list[Attention]]]:
+        yield (
+            graph,
+            [attention for attention in self._finder(graph).found if self._loops(attention)],
+        )
+        for node in graph.nodes:
             for body in node.bodies:
-                if node in search.live:
+                if node in index(graph).live:
                     yield from self.to_cut(body)
                 else:
                     self._dead.update(body.walk())
 
-    def propose(self, level: Graph) -> Iterator[list[Node]]:
-        if not self._dead.isdisjoint(level.nodes):
+    def propose(self, graph: Graph) -> Iterator[list[Node]]:
+        if not self._dead.isdisjoint(graph.nodes):
             return
-        search = self._search(level)
-        for node, reason in search.declined.items():
-            self.leave_out(node, reason)
-        for attention in search.found:
+        finder = self._finder(graph)
+        for node, reason in finder.declined.items():
+            self._leave_out(node, reason)
+        for attention in finder.found:
             if self._take_short or self._wants_cudnn or self._loops(attention):
-                self._proposed[frozenset(attention.nodes)] = attention, level
+                self._proposed[frozenset(attention.nodes)] = attention, graph
                 yield attention.nodes
             else:
-                self.leave_out(attention.result.node, "it is too short to gain from blocks")
+                self._leave_out(attention.result.node, "it is too short to gain from blocks")
 
     def lower(self, region: Region) -> Callable[..., Any]:
-        attention, level = self._proposed[frozenset(region.nodes)]
-        function, how = self._without_cudnn(attention, level, region)
-        fused: Callable[..., Any] | Decline = Decline("it is not installed")
-        if self._has_cudnn:
-            fused = through_cudnn(attention, level, region, function)
-        if not isinstance(fused, Decline):
-            function = fused
+        attention, graph = self._proposed[frozenset(region.nodes)]
+        loops, constants = self._loops(attention), self._constants(graph)
+        fused = self._for_cudnn(attention, region, constants)
+        skips_keys = False
+        if loops and has_spans(attention, loops) and {*region.outputs} == {attention.result.value}:
+            standard = fused or as_standard(attention, constants)
+            skips_keys = isinstance(standard, StandardAttention) and standard.is_causal
+        how = _describe(attention, loops, skips_keys)
+        if fused:
             how = (
                 "runs through cuDNN on NVIDIA GPUs of compute capability "
                 f"{MIN_COMPUTE_CAPABILITY} or more. Elsewhere it {how}"
             )
-        elif self._has_cudnn or self._wants_cudnn:
-            self.notes.append(Note(f"Region {region.name} cannot use cuDNN, as {fused.reason}."))
         self.notes.append(Note(f"Region {region.name} {how}."))
-        return function
+        if not (loops or fused):
+            return region
 
-    def _without_cudnn(
-        self, attention: Attention, level: Graph, region: Region
-    ) -> tuple[Callable[..., Any], str]:
-        """The region's replacement, and what a note says of it."""
-        loops = self._loops(attention)
-        keys = volume(having(Role.KEY, attention.axes))
-        rows = volume(attention.axes) // keys
-        is_causal = False
-        if (
-            loops
-            and has_spans(attention, loops)
-            and set(region.outputs) == {attention.result.value}
-        ):
-            standard = as_standard(attention, level)
-            is_causal = not isinstance(standard, Decline) and standard.is_causal
-        if loops:
-            size = rows // volume(axis for axis, _ in loops) * loops[-1][1]
-            how = f"runs {size:,} of its {rows:,} rows of {keys:,} scores at a time"
-            how += ", and skips most of those that its causal mask hides" * is_causal
-        else:
-            how = f"runs as written, as {rows:,} rows of {keys:,} scores are too few for blocks"
-        return in_blocks(attention, loops, region, is_causal=is_causal) if loops else region, how
+        def replacement(bind: Bind) -> Callable[..., Any]:
+            def as_written(*inputs: Any) -> list[Any]:
+                return region._run(inputs, bind)
 
-    def _search(self, level: Graph) -> Search:
-        if level not in self._searches:
-            self._searches[level] = Search(level)
-        return self._searches[level]
+            plain: Callable[..., Any] = as_written
+            if loops:
+                plain = in_blocks(attention, loops, region, bind, is_causal=skips_keys)
+            return through_cudnn(attention, fused, region, plain) if fused else plain
+
+        kernel = fused and (fused.scale, fused.is_causal)
+        plan = tuple(term.dims for term in attention.terms), tuple(loops), skips_keys, kernel
+        return self._replacements.get(region, plan, replacement)
+
+    def _for_cudnn(
+        self, attention: Attention, region: Region, constants: ConstantTerms
+    ) -> StandardAttention | None:
+        """What the kernel is to compute. If it cannot, a note says why."""
+        if not (self._has_cudnn or self._wants_cudnn):
+            return None
+        reason = obstacle_in_region(attention, region) if self._has_cudnn else "it is not installed"
+        if reason is None:
+            standard = as_standard(attention, constants)
+            if isinstance(standard, Decline):
+                reason = standard.reason
+            elif (reason := obstacle_in_shapes(attention, standard)) is None:
+                return standard
+        self.notes.append(Note(f"Region {region.name} cannot use cuDNN, as {reason}."))
+        return None
 
     def _loops(self, attention: Attention) -> Loops:
         return plan_loops(attention, self._block_size, self._platform)
 
-    def leave_out(self, node: Node | None, reason: str) -> None:
+    def _leave_out(self, node: Node | None, reason: str) -> None:
         self.notes.append(Note(f"left out by backend {_NAME!r}: {reason}.", node))
+
+
+def _describe(attention: Attention, loops: Loops, skips_keys: bool) -> str:
+    keys = volume(having(Role.KEY, attention.axes))
+    rows = volume(attention.axes) // keys
+    if not loops:
+        return f"runs as written, as {rows:,} rows of {keys:,} scores are too few for blocks"
+    size = rows // volume(axis for axis, _ in loops) * loops[-1][1]
+    how = f"runs {size:,} of its {rows:,} rows of {keys:,} scores at a time"
+    return how + ", and skips most of those that its causal mask hides" * skips_keys
 
 
 BACKEND = Backend(_NAME, passes=[_attention])

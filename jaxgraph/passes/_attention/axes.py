@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 
 class Role(IntEnum):
-    """In the order that a block stores them. Keys go last, so that no product needs a copy."""
+    """In the order that a block stores them. Keys go last, so that no matmul needs a copy."""
 
     BATCH = 0
     QUERY = 1
@@ -28,10 +28,10 @@ class Axis(NamedTuple):
 
 
 # For each dimension of an array, the factors that it is made of. A size of 1 has none.
-Layout: TypeAlias = tuple[tuple[Axis, ...], ...]
+Dims: TypeAlias = tuple[tuple[Axis, ...], ...]
 
 
-class Split(Exception):
+class SplitAxis(Exception):
     """A reshape needs an axis as two factors. The search starts again with it split."""
 
     def __init__(self, axis: Axis, major: int) -> None:
@@ -47,8 +47,8 @@ def whole(role: Role, rank: tuple[int, ...], size: int) -> tuple[Axis, ...]:
     return (Axis(role, rank, -1, size),) if size > 1 else ()
 
 
-def flat(layout: Layout) -> tuple[Axis, ...]:
-    return tuple(itertools.chain.from_iterable(layout))
+def flat(dims: Dims) -> tuple[Axis, ...]:
+    return tuple(itertools.chain.from_iterable(dims))
 
 
 def having(role: Role, axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -59,20 +59,20 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def regroup(axes: Sequence[Axis], shape: Sequence[int], *, may_split: bool) -> Layout | None:
-    """The layout of an array of this shape whose elements run over `axes`, if there is one."""
+def regroup(axes: Sequence[Axis], shape: Sequence[int], *, may_split: bool) -> Dims | None:
+    """The dims of an array of this shape whose elements run over `axes`, if there is one."""
     if volume(axes) != math.prod(shape):
         return None
-    pending, layout = iter(axes), []
+    pending, dims = iter(axes), []
     for size in shape:
         factors = []
         while size > 1:
             axis = next(pending)
             if size % axis.size:
                 if may_split and axis.size % size == 0:
-                    raise Split(axis, size)
+                    raise SplitAxis(axis, size)
                 return None
             factors.append(axis)
             size //= axis.size
-        layout.append(tuple(factors))
-    return tuple(layout)
+        dims.append(tuple(factors))
+    return tuple(dims)

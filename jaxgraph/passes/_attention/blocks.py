@@ -14,21 +14,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph._core import Region
-from jaxgraph._jax.types import shape_of
+from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.types import dtype_of, shape_of
 
 from .axes import Axis, Role, flat, having, volume
 from .search import Attention
-from .terms import Term
-from .tiles import Block, Tile, sources
+from .sharing import Bind
+from .terms import ScoreTerm, logits_of
+from .tiles import Block, Tile, Tiles, sources
 
 # Each loop's axis and step, outermost first. Only the last step can be more than 1.
 Loops: TypeAlias = Sequence[tuple[Axis, int]]
-_RunBlock: TypeAlias = Callable[[Mapping[Term, Tile], Mapping[Axis, int], Any], list[Any]]
+_RunBlock: TypeAlias = Callable[[Tiles, Mapping[Axis, int], Any], list[Any]]
 
 # The scores in a block, and the fewest that gain from blocks. A CPU's block stays in its
 # cache. An accelerator's must keep all of its cores busy.
 _CPU_SCORES, _ACCELERATOR_SCORES = (2**21, 2**24), (2**26, 2**28)
-# With fewer rows, a product spends its time reading the keys.
+# With fewer rows, a matmul spends its time reading the keys.
 _MIN_ROWS = 128
 # Causal attention is run as this many loops, each with only the keys that its queries can see.
 # That leaves 5/8 of the work. More would save little, and each is compiled separately.
@@ -66,15 +68,16 @@ def _rows(attention: Attention) -> list[Axis]:
 
 
 def in_blocks(
-    attention: Attention, loops: Loops, region: Region, *, is_causal: bool
+    attention: Attention, loops: Loops, region: Region, bind: Bind, *, is_causal: bool
 ) -> Callable[..., list[Any]]:
     causal_keys = having(Role.KEY, attention.axes)[0] if is_causal else None
     by_value = {term.value: term for term in attention.terms if term.node}
     results = [by_value[value] for value in dict.fromkeys(region.outputs)]
     dropped = {axis for axis, step in loops if step == 1}
-    multiplied = {x for term in attention.terms if term.kind == "product" for x in term.operands}
+    logits = _logits_to_divide_late(attention)
+    multiplied = {x for term in attention.terms if term.kind == "matmul" for x in term.operands}
 
-    def block(given: Mapping[Term, Tile], sizes: Mapping[Axis, int], turn: Any) -> list[Any]:
+    def block(given: Tiles, sizes: Mapping[Axis, int], turn: Any) -> list[Any]:
         @partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
         def run(arrays: list[Any], turn: Any) -> list[Any]:
             tiles = {}
@@ -82,26 +85,36 @@ def in_blocks(
                 if term not in multiplied and tile.axes:
                     # Or JAX would lift a mask out of the loop over heads, and store all of it.
                     array, _ = lax.optimization_barrier((array, turn))
-                if array.dtype != term.value.aval.dtype:
-                    array = array.astype(term.value.aval.dtype)
+                if array.dtype != dtype_of(term.value):
+                    array = array.astype(dtype_of(term.value))
                 tiles[term] = Tile(array, tile.axes)
-            compute = Block(tiles, sizes).tile
-            return [compute(t).spread(set(flat(t.layout)) - dropped, sizes).array for t in results]
+            part = Block(tiles, sizes, bind)
+            if logits:
+                part.divide_late(attention.result, attention.side, logits)
+            return [part.tile(t).spread(set(flat(t.dims)) - dropped, sizes).array for t in results]
 
         return run([tile.array for tile in given.values()], turn)
 
     def blocked(*inputs: Any) -> list[Any]:
-        given = sources(attention.terms, dict(zip(region.inputs, inputs, strict=True)))
+        given = sources(attention.terms, Values(zip(region.inputs, inputs, strict=True)), bind)
         given = {term: _widened(tile, loops) for term, tile in given.items()}
         arrays = {
-            term.value: Tile(array, tuple(sorted(flat(term.layout)))).arranged(
-                term.layout, shape_of(term.value)
+            term.value: Tile(array, tuple(sorted(flat(term.dims)))).arranged(
+                term.dims, shape_of(term.value)
             )
             for term, array in zip(results, _loop(block, loops, causal_keys, given, 0), strict=True)
         }
         return [arrays[value] for value in region.outputs]
 
     return blocked
+
+
+def _logits_to_divide_late(attention: Attention) -> ScoreTerm | None:
+    """In half precision the sums could overflow, and the weights would round differently."""
+    result = attention.result
+    if {dtype_of(x.value).name for x in (result, *result.operands)} in ({"float32"}, {"float64"}):
+        return logits_of(attention.weights, attention.facts, casts=False)
+    return None
 
 
 def _widened(tile: Tile, loops: Loops) -> Tile:
@@ -114,7 +127,7 @@ def _widened(tile: Tile, loops: Loops) -> Tile:
 
 
 def _loop(
-    block: _RunBlock, loops: Loops, causal_keys: Axis | None, given: Mapping[Term, Tile], turn: Any
+    block: _RunBlock, loops: Loops, causal_keys: Axis | None, given: Tiles, turn: Any
 ) -> list[Any]:
     """The loops' axes come first in every tile that has them, and in every result."""
     if not loops:

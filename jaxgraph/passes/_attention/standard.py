@@ -1,157 +1,153 @@
 """Proving that an attention is the standard one: a fixed scale, and no mask or a causal one."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+import numpy as np
 
-from jaxgraph._core import Graph, Node
-from jaxgraph._primitives import ELEMENTWISE
+from jaxgraph._analysis import index
+from jaxgraph._analysis.folding import apart, on_one_device
+from jaxgraph._core import Graph
+from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.types import dtype_of, variables
+from jaxgraph._primitives import ELEMENTWISE, VIEWS
 from jaxgraph.partition import Decline
 
 from .axes import Axis, Role, flat, having
 from .search import Attention
-from .softmax import bare, logits_of
-from .terms import Term, constant, walk
-from .tiles import Block, Tile, sources
+from .sharing import structure_of
+from .terms import ScoreTerm, bare, constant, logits_of, walk
+from .tiles import Block, Tile, Tiles, sources
 
 # What masks and scales are made with. Running anything else while planning might be slow.
-_CHEAP = {*ELEMENTWISE, "iota", "cumsum", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_CHEAP = {*ELEMENTWISE, *VIEWS, "iota", "cumsum", "broadcast_in_dim"}
 _MAX_NODES = 256
+# A closed-over array up to this size is compared by value, as each layer may have its own copy.
+_MAX_COMPARED_BYTES = 2**20
 
 
-class Standard(NamedTuple):
-    query: Term
-    key: Term
-    value: Term
+class StandardAttention(NamedTuple):
+    query: ScoreTerm
+    key: ScoreTerm
+    value: ScoreTerm
     scale: float
     is_causal: bool
 
 
-def as_standard(attention: Attention, level: Graph) -> Standard | Decline:
-    side = attention.side
-    weights, value = attention.result.operands[side], attention.result.operands[1 - side]
-    if (term := logits_of(weights, casts=True, scalar=partial(_scalar, level=level))) is None:
+class ConstantTerms:
+    """Computes the masks and scales of a graph while planning, once for all that are alike."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._facts, self._fixed = index(graph), graph._fixed
+        self._answers: dict[Hashable, Any] = {}
+
+    def scalar(self, term: ScoreTerm) -> float:
+        """The constant that fills the term's array, or NaN."""
+        value = constant(term)
+        value = self.ask(_filling, term) if value is None else value
+        return math.nan if value is None else float(value)
+
+    def ask(self, question: Callable[..., Any], term: ScoreTerm, *more: Hashable) -> Any:
+        """The scalar `question(term, its sources, *more)`. None unless the term is constant."""
+        if term.has_scores:
+            return None
+        terms = walk([term])
+        inputs = [x.value for x in terms if x.kind == "input"]
+        if not self._facts.constants.issuperset(inputs):
+            return None
+        nodes = self._facts.ancestors(inputs, limit=_MAX_NODES + 1)
+        if len(nodes) > _MAX_NODES or any(node.op not in _CHEAP for node in nodes):
+            return None
+        read = variables([*inputs, *(value for node in nodes for value in node.inputs)])
+        fixed = {value: self._fixed[value] for value in read if value in self._fixed}
+
+        def run(arrays: list[Any]) -> Any:
+            values = Values(zip(fixed, arrays, strict=True)).run(nodes, on_one_device)
+            return question(term, sources(terms, values, on_one_device), *more)
+
+        eqns = [node.eqn for node in (*nodes, *(x.node for x in terms if x.node))]
+        structure = structure_of(eqns, [*fixed, *(x.value for x in terms)])
+        key = question, more, structure, tuple(x.dims for x in terms), *map(_key, fixed.values())
+        if key not in self._answers:
+            # This run is real, while the caller may be tracing on a mesh of absent devices.
+            self._answers[key] = apart(
+                lambda: jax.jit(run)(jax.device_get([*fixed.values()])).item()
+            )
+        return self._answers[key]
+
+
+def _key(array: Any) -> Hashable:
+    is_small = isinstance(array, np.ndarray) and array.nbytes <= _MAX_COMPARED_BYTES
+    return array.tobytes() if is_small else id(array)
+
+
+def as_standard(attention: Attention, constants: ConstantTerms) -> StandardAttention | Decline:
+    term = logits_of(attention.weights, attention.facts, casts=True, scalar=constants.scalar)
+    if term is None:
         return Decline("its weights are more than a plain softmax")
     scale, is_causal = 1.0, False
     if term.op == "select_n" and len(term.operands) == 3:
         mask, off, on = term.operands
         is_inverted = off.has_scores
         fill, term = (on, off) if is_inverted else (off, on)
-        if not (_hides(fill, level) and _is_causal(mask, is_inverted, attention.axes, level)):
+        if not (
+            _hides(fill, constants) and _is_causal(mask, is_inverted, attention.axes, constants)
+        ):
             return Decline("its mask is not known to be causal and nothing else")
         is_causal = True
     while (term := bare(term, casts=True)).op in ("mul", "div"):
         scores, other = term.operands
         if term.op == "mul" and other.has_scores:
             scores, other = other, scores
-        if not 0 < (factor := _scalar(other, level)) < math.inf:
+        if not 0 < (factor := constants.scalar(other)) < math.inf:
             return Decline("its scale is not a positive constant")
         scale, term = scale * factor if term.op == "mul" else scale / factor, scores
-    if term.kind != "product":
+    if term.kind != "matmul":
         return Decline("its scores have a bias or another change")
-    query, key = sorted(term.operands, key=lambda x: bool(having(Role.KEY, flat(x.layout))))
+    query, key = sorted(term.operands, key=lambda x: bool(having(Role.KEY, flat(x.dims))))
+    value = attention.result.operands[1 - attention.side]
     batch, queries, keys = (
         set(having(role, attention.axes)) for role in (Role.BATCH, Role.QUERY, Role.KEY)
     )
-    tokens = [{x for x in flat(t.layout) if x.role != Role.FEATURE} for t in (query, key, value)]
+    tokens = [{x for x in flat(t.dims) if x.role != Role.FEATURE} for t in (query, key, value)]
     if tokens != [batch | queries, batch | keys, batch | keys] or not queries:
         return Decline("its queries, keys and values do not share their heads and batch")
-    return Standard(query, key, value, scale, is_causal)
+    return StandardAttention(query, key, value, scale, is_causal)
 
 
-def _hides(fill: Term, level: Graph) -> bool:
+def _hides(fill: ScoreTerm, constants: ConstantTerms) -> bool:
     """Whether a score of this value has no weight beside any score that a model makes."""
-    return _scalar(fill, level) <= max(-9e8, float(jnp.finfo(fill.value.aval.dtype).min) / 2)
+    return constants.scalar(fill) <= max(-9e8, float(jnp.finfo(dtype_of(fill.value)).min) / 2)
 
 
-def _is_causal(mask: Term, is_inverted: bool, axes: Sequence[Axis], level: Graph) -> bool:
+def _is_causal(
+    mask: ScoreTerm, is_inverted: bool, axes: Sequence[Axis], constants: ConstantTerms
+) -> bool:
     queries, keys = sorted(having(Role.QUERY, axes)), having(Role.KEY, axes)
     if not queries or len(keys) != 1 or queries[-1].size != keys[0].size:
         return False
-    if mask.value.aval.dtype != bool:
+    if dtype_of(mask.value) != np.bool_:
         return False
+    return bool(constants.ask(_is_triangle, mask, queries[-1], keys[0], is_inverted))
 
-    query, (key,) = queries[-1], keys
 
-    def row_agrees(given: dict[Term, Tile], row: Any) -> Any:
+def _is_triangle(mask: ScoreTerm, given: Tiles, query: Axis, key: Axis, is_inverted: bool) -> Any:
+    def row_agrees(row: Any) -> Any:
         tiles = dict(given)
         for term, (array, axes) in given.items():
             if query in axes:
                 rest = tuple(axis for axis in axes if axis != query)
                 tiles[term] = Tile(jnp.take(array, row, axes.index(query)), rest)
-        kept = Block(tiles, {}, _off_mesh).tile(mask).spread(keys, {}).array != is_inverted
+        kept = Block(tiles, {}, on_one_device).tile(mask).spread([key], {}).array != is_inverted
         return jnp.all(kept == (jnp.arange(key.size) <= row))
 
-    def agrees(given: dict[Term, Tile]) -> Any:  # a row at a time, so that it is never whole
-        return jax.lax.map(partial(row_agrees, given), jnp.arange(query.size)).all()
-
-    return bool(_measure(mask, level, agrees))
+    # A row at a time, so that the mask is never whole.
+    return jax.lax.map(row_agrees, jnp.arange(query.size)).all()
 
 
-def _scalar(term: Term, level: Graph) -> float:
-    """The constant that fills the term's array, or NaN."""
-
-    def read(given: dict[Term, Tile]) -> Any:
-        tile = Block(given, {}, _off_mesh).tile(term)
-        return math.nan if tile.axes else tile.array
-
-    value = constant(term)
-    value = _measure(term, level, read) if value is None else value
-    return math.nan if value is None else float(value)
-
-
-def _measure(term: Term, level: Graph, function: Any) -> Any:
-    """The function of the term's sources, computed now. None unless they are constant."""
-    terms = walk([term])
-    needed = {x.value for x in terms if x.kind == "input"}
-    if term.has_scores:
-        return None
-    nodes = []
-    for node in reversed(level.nodes):
-        if not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(value for value in node.inputs if not isinstance(value, Literal))
-            if node.op not in _CHEAP or len(nodes) > _MAX_NODES:
-                return None
-    region = level.region([*nodes, *(x.node for x in terms if x.node)] or level.nodes[:1])
-    made = {value for node in nodes for value in node.outputs}
-    if not needed - made <= region.constants.keys():
-        return None
-
-    def run(constants: list[Any]) -> Any:
-        values = dict(zip(region.constants, constants, strict=True))
-        for node in reversed(nodes):
-            operands = [v.val if isinstance(v, Literal) else values[v] for v in node.inputs]
-            values.update(zip(node.outputs, _off_mesh(node, operands), strict=True))
-        return function(sources(terms, values, _off_mesh))
-
-    def compute(x64: bool) -> Any:
-        with (
-            jax.enable_x64(x64),
-            jax.disable_jit(False),
-            jax.debug_infs(False),
-            jax.debug_nans(False),
-            jax.transfer_guard("allow"),
-        ):
-            return jax.jit(run)(list(region.constants.values())).item()
-
-    # This run is real, while the caller may be tracing on a mesh of devices that are absent.
-    # Only another thread can leave a mesh from inside `shard_map`.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(compute, jax.enable_x64.value).result()
-
-
-def _off_mesh(node: Node, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
-    """The node's results on one device, whatever mesh it was traced on."""
-    if node.op == "pvary":
-        return operands
-    primitive = node.eqn.primitive
-    unplaced = {key: None for key in ("sharding", "out_sharding") if key in node.params}
-    result = primitive.bind(*operands, **(node.eqn.params | unplaced | changes))
-    return result if primitive.multiple_results else [result]
+def _filling(term: ScoreTerm, given: Tiles) -> Any:
+    tile = Block(given, {}, on_one_device).tile(term)
+    return math.nan if tile.axes else tile.array

@@ -16,9 +16,10 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding, PartitionSpec
 
-# The most examples, and the most heads, in one call: CUDA's limit on a grid's y and z. More
-# than that compiles, and fails only when it is launched.
-GRID_LIMIT = 65_535
+from jaxgraph._jax.meshes import NO_MESH
+
+from . import limits
+
 # The most tokens that the kernel takes at a time.
 _TILE = 128
 
@@ -27,7 +28,7 @@ _QKV = (_QUERY, _KEY, _KEY)
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class FlashKernel:
     scale: float
     is_causal: bool
 
@@ -122,8 +123,8 @@ def _on_shards(
         examples, heads = math.prod(q[:-4]), q[-3] * q[-2]
         as_cudnn = {_QUERY: (q[-4], heads, q[-1]), _KEY: k[-3:], _ROW: (q[-4], heads)}
         flat = [x.reshape(examples, *as_cudnn[kind]) for x, kind in zip(shards, takes, strict=True)]
-        starts = range(0, examples, GRID_LIMIT)
-        runs = [call(*(x[start : start + GRID_LIMIT] for x in flat)) for start in starts]
+        starts = range(0, examples, limits.GRID_LIMIT)
+        runs = [call(*(x[start : start + limits.GRID_LIMIT] for x in flat)) for start in starts]
         results = map(jnp.concatenate, zip(*runs, strict=True))
         return tuple(y.reshape(shapes[kind]) for y, kind in zip(results, gives, strict=True))
 
@@ -134,7 +135,7 @@ def _on_shards(
 
     def partition(mesh: Any, given: Any, _: Any) -> Any:
         def off_mesh(*shards: Any) -> Any:  # XLA could not run the constraints of Explicit axes.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            with jax.sharding.use_abstract_mesh(NO_MESH):
                 return local(*shards)
 
         return mesh, off_mesh, shardings(gives, mesh, given[0]), shardings(takes, mesh, given[0])
