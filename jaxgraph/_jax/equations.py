@@ -1,6 +1,7 @@
 """Running, copying and assembling equations."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jax.core import Tracer
@@ -20,11 +21,15 @@ from .types import Value, is_ref, shape_of
 _DEBUG_INFO = DebugInfo("jaxgraph", "graph", None, None)
 
 
+def at_source_of(eqn: JaxprEqn) -> AbstractContextManager[Any]:
+    """Gives what is traced the equation's source line and scopes."""
+    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+
+
 def replay(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Apply an equation to new operands and parameters, under its own scopes and settings."""
-    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    context = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
-    with context, eqn.ctx.manager:
+    with at_source_of(eqn), eqn.ctx.manager:
         out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
     return out if eqn.primitive.multiple_results else [out]
 

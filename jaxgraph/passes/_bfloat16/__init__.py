@@ -1,7 +1,7 @@
 """Multiplies in bfloat16 and accumulates in float32. Everything else stays as it is."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxgraph._analysis.precision import Float32Needs
 from jaxgraph._compose import ENCLOSING, Reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._core.interpreter import rebind
+from jaxgraph._jax.equations import at_source_of
 from jaxgraph._primitives import CONTRACTIONS
 from jaxgraph.partition import Backend, Decline, split
 
@@ -38,7 +39,7 @@ def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
     backend = Backend(
         NAME,
         lambda node: node in views or may_round(node),
-        lower=_lower,
+        lower=partial(_lower, {}),
         connected=True,
         differentiable=True,
         quiet=True,
@@ -49,7 +50,9 @@ def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
     return result
 
 
-def _lower(region: Region) -> Callable[..., Any]:
+def _lower(shared: dict[Hashable, Rounded], region: Region) -> Callable[..., Any]:
+    """Equal nodes share a callee, which is then traced once."""
+
     def rounded(*inputs: Any) -> list[Any]:
         frozen = frozen_values(region)
 
@@ -64,7 +67,10 @@ def _lower(region: Region) -> Callable[..., Any]:
                 return [frozen[result]] if result in frozen else rebind(node, operands)
             pairs = zip(node.inputs, operands, strict=True)
             operands = [weight(v) if isinstance(v, Var) and v in frozen else x for v, x in pairs]
-            return [Rounded.of(node)(*operands)]
+            if (key := (node.op, *node.params.items(), node.eqn.ctx)) not in shared:
+                shared[key] = Rounded.of(node)
+            with at_source_of(node.eqn):
+                return [shared[key](*operands)]
 
         return region._run(inputs, run)
 

@@ -12,11 +12,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
+from jax.extend.source_info_util import new_source_info
 from jax.interpreters import ad
 
 from jaxgraph._core import Graph, Node
 from jaxgraph._core.call import Call, Callee, Flat, Target
 from jaxgraph._core.interpreter import Values, evaluate, rebind
+from jaxgraph._jax.equations import replay
 from jaxgraph._primitives import CONTRACTIONS, CONVOLUTION
 
 from .cpu import cpu_dot, im2col_convolution
@@ -41,8 +43,11 @@ class Rounded(Callee):
 
     @classmethod
     def of(cls, node: Node) -> "Rounded":
+        """It has no source line, so equal nodes may share it."""
+        eqn = node.eqn.replace(source_info=new_source_info())
+
         def direct(left: Any, right: Any) -> Any:
-            return rebind(node, [left, right])[0]
+            return replay(eqn, [left, right])[0]
 
         on_cpu = functools.partial(im2col_convolution, node.params)
         return cls(direct, on_cpu if node.op == CONVOLUTION else direct)
