@@ -22,7 +22,7 @@ from ._select import GroupSelector
 Step = Backend | Callable[..., Graph]
 
 
-class _Kind(NamedTuple):
+class _OptionType(NamedTuple):
     description: str
     accepts: Callable[[Any], bool]
 
@@ -32,11 +32,11 @@ def _is_amount(value: Any) -> bool:
 
 
 # What each annotation means on an option of a bundled backend.
-_KINDS: dict[Any, _Kind] = {
-    bool: _Kind("True or False", lambda x: type(x) is bool),
-    int: _Kind("a whole number that is not negative", lambda x: _is_amount(x) and x == int(x)),
-    float: _Kind("a finite number that is not negative", _is_amount),
-    type(None): _Kind("None", lambda x: x is None),
+_KINDS: dict[Any, _OptionType] = {
+    bool: _OptionType("True or False", lambda x: type(x) is bool),
+    int: _OptionType("a whole number that is not negative", lambda x: _is_amount(x) and x == int(x)),
+    float: _OptionType("a finite number that is not negative", _is_amount),
+    type(None): _OptionType("None", lambda x: x is None),
 }
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from jaxgraph._core import Node
-from jaxgraph._jax.names import Call
+from jaxgraph._jax.names import Frame
 
 Kind = Literal["op", "input", "output", "scope", "region", "loop"]
 
@@ -55,7 +55,7 @@ class Box:
     position: int = 0
     """Its place in the order of its body or region; for a scope, that of its last operation."""
     scopes: tuple[str, ...] = ()
-    calls: tuple[Call, ...] = ()
+    calls: tuple[Frame, ...] = ()
     own_scope: str = ""
     """The named scopes that hold nothing but this box."""
 

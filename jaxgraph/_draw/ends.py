@@ -14,19 +14,19 @@ _MOST_IN_ARGUMENT = 3
 _MOST_BOXES = 12
 
 
-class End(NamedTuple):
+class Terminal(NamedTuple):
     name: str
     has_box: bool
 
 
-def inputs_of(graph: Graph) -> list[End]:
+def inputs_of(graph: Graph) -> list[Terminal]:
     if graph._templates is None:
         return _numbered("input", len(graph.inputs))
     paths = _paths(graph._templates[0], len(graph.inputs))
     return _choose([argument_name(path) for path in paths], [path[:2] for path in paths])
 
 
-def outputs_of(graph: Graph) -> list[End]:
+def outputs_of(graph: Graph) -> list[Terminal]:
     if graph._templates is None:
         return _numbered("output", len(graph.outputs))
     paths = _paths(graph._templates[1], len(graph.outputs))
@@ -34,7 +34,7 @@ def outputs_of(graph: Graph) -> list[End]:
     return _choose(names, [path[:1] for path in paths])
 
 
-def _numbered(noun: str, number: int) -> list[End]:
+def _numbered(noun: str, number: int) -> list[Terminal]:
     return _choose([f"{noun} {index}" for index in range(number)], range(number))
 
 
@@ -44,11 +44,13 @@ def _paths(template: Template, arrays: int) -> list[tuple[Any, ...]]:
     return [path for path, leaf in found if leaf is mark]
 
 
-def _choose(names: list[str], arguments: Sequence[object]) -> list[End]:
+def _choose(names: list[str], arguments: Sequence[object]) -> list[Terminal]:
     sizes = Counter(arguments)
     for most in (_MOST_IN_ARGUMENT, 1):
         if sum(size for size in sizes.values() if size <= most) <= _MOST_BOXES:
             break
     else:
         most = 0
-    return [End(name, sizes[part] <= most) for name, part in zip(names, arguments, strict=True)]
+    return [
+        Terminal(name, sizes[part] <= most) for name, part in zip(names, arguments, strict=True)
+    ]

@@ -11,7 +11,7 @@ from .source import is_library, is_machinery
 from .subjaxprs import CALL
 
 
-class Call(NamedTuple):
+class Frame(NamedTuple):
     """A frame of the Python stack."""
 
     code: CodeType
@@ -51,12 +51,12 @@ def is_backward(eqn: JaxprEqn) -> bool:
     return any(entry.name == "transpose" and type(entry).__name__ != "Scope" for entry in stack)
 
 
-def calls_of(eqn: JaxprEqn) -> list[Call]:
+def calls_of(eqn: JaxprEqn) -> list[Frame]:
     """The frames of the user's code and of a library's layers, outermost first."""
     if (traceback := eqn.source_info.traceback) is None:
         return []
     frames = zip(*traceback.raw_frames(), strict=True)
-    return [Call(c, offset) for c, offset in frames if _is_telling(c.co_filename, c.co_name)][::-1]
+    return [Frame(c, offset) for c, offset in frames if _is_telling(c.co_filename, c.co_name)][::-1]
 
 
 @functools.lru_cache(maxsize=4096)

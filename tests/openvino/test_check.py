@@ -7,7 +7,7 @@ import pytest
 
 import jaxgraph as jg
 from jaxgraph.partition.backends._openvino.library import op
-from jaxgraph.partition.backends._openvino.rules import RULES, Rule
+from jaxgraph.partition.backends._openvino.rules import RULES, EngineRule
 
 from .checks import normal, on_engine, spy
 
@@ -18,7 +18,7 @@ X, IDS = normal(16, 8), np.arange(16)
 @pytest.fixture
 def break_tanh(monkeypatch):
     def install(build):
-        monkeypatch.setitem(RULES, "tanh", Rule(lambda _, x: build(x), elementwise=True))
+        monkeypatch.setitem(RULES, "tanh", EngineRule(lambda _, x: build(x), elementwise=True))
 
     return install
 

@@ -27,6 +27,7 @@ SHAPES = {
 # Around the widths of vector registers, and axes that broadcasting can mistake for absent.
 SIZES = (1, 1, 2, 3, 3, 4, 8, 16, 17)
 ARITHMETIC = {"add", "sub", "mul", "div", "max", "min"}
+LOGIC = {"eq", "ne", "lt", "le", "gt", "ge", "where"}
 # The kernels that take arithmetic in.
 KERNELS = {"sum", "prod", "amax", "amin", "dot", "conv", "max_pool", "sum_pool"}
 CHAINS_PER_ENGINE = 40
@@ -42,26 +43,27 @@ def by_operation(shape, dtype):
 
 
 def pairs(rank, dtype):
-    """Every pair of operations, in which each takes each of its forms: a side, an axis or a layout.
+    """Every pair of operations, each in its forms: on either side, along each axis, in each layout.
 
     Beside a kernel, each form of arithmetic meets each form of the kernel, on each shape.
-    Elsewhere the forms and the shapes take turns.
+    Elsewhere each form appears once, and the shapes take turns. Logic and integers have many forms
+    that the engine builds alike, so a pair with those gets every third.
     """
     shapes = SHAPES[rank]
     for turn, shape in enumerate(shapes):
         for name, firsts in by_operation(shape, dtype).items():
             for i, first in enumerate(firsts):
-                for other, seconds in by_operation(*steps(shape, dtype)[first]).items():
-                    both = {name, other}
-                    meet_fully = dtype == FLOAT and both & ARITHMETIC and both & KERNELS
-                    start, fewer = (
-                        zlib.crc32(f"{name} {other}".encode()),
-                        min(map(len, (firsts, seconds))),
-                    )
+                between = steps(shape, dtype)[first]
+                for other, seconds in by_operation(*between).items():
+                    both, are_floats = {name, other}, dtype == between[1] == FLOAT
+                    meet_fully = are_floats and both & ARITHMETIC and both & KERNELS
+                    fewer, more = sorted(map(len, (firsts, seconds)))
+                    stride = 1 if are_floats and not both & LOGIC else min(3, more)
+                    start = zlib.crc32(f"{name} {other}".encode())
                     for j, second in enumerate(seconds):
-                        place = start // 7 + (i if len(firsts) > fewer else j)
+                        place, skipped = divmod(start + (i if len(firsts) > fewer else j), stride)
                         is_due = (start + i - j) % fewer == 0 and place % len(shapes) == turn
-                        if meet_fully or is_due:
+                        if meet_fully or (is_due and not skipped):
                             yield Chain(shape, dtype, (first, second))
 
 
@@ -72,6 +74,11 @@ def with_edge_constants(chains, share):
         yield chain
         if any(s.other and s.other.is_constant for s in chain.steps) and rng.random() < share:
             yield chain._replace(has_edge_constants=True)
+
+
+@functools.lru_cache(1)
+def all_pairs(rank, dtype):
+    return list(with_edge_constants(pairs(rank, dtype), 0.1))
 
 
 def sampled(seed, count, length):
@@ -132,7 +139,7 @@ def test_a_few_triples():
 @pytest.mark.parametrize("dtype", [FLOAT, INT, BOOL], ids=str)
 @pytest.mark.parametrize("rank", SHAPES)
 def test_every_pair(rank, dtype, part):
-    chains = list(with_edge_constants(pairs(rank, dtype), 0.1))
+    chains = all_pairs(rank, dtype)
     assert_right(chains[len(chains) * part // PARTS : len(chains) * (part + 1) // PARTS])
 
 

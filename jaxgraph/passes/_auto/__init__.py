@@ -11,13 +11,12 @@ from typing import Any, Literal
 import jax
 
 from jaxgraph._compose import ENCLOSING, Reach
-from jaxgraph._core import Graph, Note, Region
-from jaxgraph._jax.equations import bind_inputs
+from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._jax.equations import bind_inputs, unusual_shapes
 from jaxgraph._primitives import multiplies
-from jaxgraph.partition import Backend, split
+from jaxgraph.partition import Backend, Decline, split
 
-from .safety import select
-from .trial import Choice, choose
+from .trial import Choice, choose, hazard
 
 _NAME = "auto"
 _log = logging.getLogger("jaxgraph")
@@ -39,7 +38,7 @@ def _auto(
     judge = _Judge(allow_bf16=precision == "bf16")
     backend = Backend(
         _NAME,
-        select,
+        _select,
         review=judge.review,
         lower=judge.lower,
         lower_for_grad=judge.lower_for_grad,
@@ -48,6 +47,12 @@ def _auto(
     result = split(backend, dedup_subgraph)(graph)
     idle = Note("Backend 'auto' keeps XLA alone: no other backend has anything to take.")
     return result.with_notes(*(judge.notes or [idle]))
+
+
+def _select(node: Node) -> bool | Decline:
+    """A loop or branch that is declined has its bodies searched, and each is timed alone."""
+    reason = unusual_shapes(node.eqn) or hazard(node.eqn)
+    return Decline(reason) if reason else True
 
 
 class _Judge:

@@ -7,21 +7,25 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jaxgraph._analysis import samples
 from jaxgraph._core import Graph
 from jaxgraph._errors import MismatchError
 from jaxgraph._jax.names import is_backward
+from jaxgraph._jax.subjaxprs import CALL, equations
+from jaxgraph._primitives import multiplies
 from jaxgraph._verify import verify
 
 from .candidates import Candidate, candidates, summary
 from .race import race
-from .safety import hazard
 
 _XLA = "XLA alone"
 _EXACT_RTOL, _ROUNDED_RTOL = 1e-4, 2e-2
 # A gradient that should be zero is rounding noise, up to this share of the largest result.
 _NOISE_FLOOR = 1e-3
+_FOREIGN = ("pure_callback", "buffer_callback", "ffi_call", "pallas_call", "custom_partitioning")
+_OPEN_ENDED = ("while", "random_gamma")
 
 
 class Choice(NamedTuple):
@@ -63,6 +67,23 @@ def choose(graph: Graph, allow_bf16: bool, varying: Sequence[bool] | None = None
         return Choice(None, f"keeps {_XLA}, as nothing beat it beyond noise: {table}.", True)
     verdict = f"takes {winner}, {seconds[_XLA] / seconds[winner]:.2f}x as fast as {_XLA}"
     return Choice(next(r.graph for r in rivals if r.name == winner), f"{verdict}: {table}.", True)
+
+
+def hazard(eqn: JaxprEqn) -> str | None:
+    """Why the equation must not run on made-up inputs, or would tell nothing if it did."""
+    for inner in equations(eqn):
+        op = inner.primitive.name
+        if inner.effects:
+            return "it has an effect, which measuring must not cause"
+        if op in _FOREIGN or (op == CALL and inner.params["kernel"] is not None):
+            return "it calls code that made-up inputs may not suit"
+        if op in _OPEN_ENDED:
+            return "its loop may not end on made-up inputs"
+        if op == "shard_map":
+            return "it runs on several devices"
+        if op == "cond" and multiplies(inner):
+            return "made-up inputs may take another branch than yours"
+    return None
 
 
 def _checked(

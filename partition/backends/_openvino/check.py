@@ -31,7 +31,7 @@ def checked_engine(region: Region, precision: str) -> tuple[Engine, bool]:
     runs = _runs_on_xla(program, precision)
     first = start(lambda: next(runs))  # on another core, while OpenVINO compiles
     engine = Engine(region, precision, program)
-    run: _Run | None = first.result()
+    run: _Sample | None = first.result()
     was_compared = False
     while run:
         if (actual := engine.outputs(run.inputs)) is not None:  # or XLA would recompute the call
@@ -43,17 +43,17 @@ def checked_engine(region: Region, precision: str) -> tuple[Engine, bool]:
     return engine, was_compared
 
 
-class _Run(NamedTuple):
+class _Sample(NamedTuple):
     inputs: Arrays
     outputs: Arrays
     nudged: Iterator[Arrays]
 
 
-def _runs_on_xla(program: Program, precision: str) -> Iterator[_Run]:
+def _runs_on_xla(program: Program, precision: str) -> Iterator[_Sample]:
     reference = program.compile_quickly()
     for inputs in samples(program.graph, program.inputs, _RECIPES):
         arguments = [*program.frozen.values(), *inputs]
-        yield _Run(inputs, reference(arguments), _nudged_runs(reference, arguments, precision))
+        yield _Sample(inputs, reference(arguments), _nudged_runs(reference, arguments, precision))
 
 
 def _compare(expected: Arrays, actual: Arrays, precision: str, nudged: Iterator[Arrays]) -> None:

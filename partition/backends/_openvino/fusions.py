@@ -8,11 +8,12 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxgraph._analysis import index
+from jaxgraph._analysis.softmax import match_softmax
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.types import Value, shape_of, variables
 from jaxgraph._primitives import IDENTITIES
 
-from .rules import RULES, Rule, fused
+from .rules import RULES, EngineRule, functions
 
 # The kernels are exact to a share of their largest result, not of each. These operations would
 # magnify the error of the smallest, and those after them pass it on.
@@ -24,7 +25,7 @@ class Operation(NamedTuple):
     """How to compute the outputs of `node`."""
 
     node: Node
-    rule: Rule
+    rule: EngineRule
     inputs: tuple[Value, ...]
     params: Mapping[str, Any]
 
@@ -63,37 +64,29 @@ class Fusions:
                 rule := self._activation(scale, x, gate)
             ):
                 return Operation(node, rule, (x,), {})
-        return self._softmax(node)
-
-    def _softmax(self, node: Node) -> Operation | None:
-        """exp(x - max(x)) / sum(exp(x - max(x))), along one axis."""
-        if node.op != "div" or not (exp := self._made_by(node.inputs[0], "exp")):
-            return None
-        shifted = self._made_by(exp.inputs[0], "sub")
-        if shifted and shape_of(x := shifted.inputs[0]) == shape_of(node.outputs[0]):
-            axes = self._reduced_axes(node.inputs[1], "reduce_sum", node.inputs[0])
-            if len(axes) == 1 and axes == self._reduced_axes(shifted.inputs[1], "reduce_max", x):
-                return Operation(node, fused.SOFTMAX, (x,), {"axis": axes[0]})
+        softmax = match_softmax(self._index, node)
+        if softmax and softmax.axes and len(softmax.axes) == 1:
+            return Operation(node, functions.SOFTMAX, (softmax.logits,), {"axis": softmax.axes[0]})
         return None
 
-    def _activation(self, scale: float, x: Value, gate: Value) -> Rule | None:
+    def _activation(self, scale: float, x: Value, gate: Value) -> EngineRule | None:
         """The kernel for scale * x * gate."""
         if scale == 1 and (logistic := self._made_by(gate, "logistic")):
-            return fused.SWISH if logistic.inputs[0] is x else None
+            return functions.SWISH if logistic.inputs[0] is x else None
         if _is_close(scale, 1 / 6):
             floored = self._beside(self._made_by(gate, "min"), 6.0)
             shifted = self._beside(self._made_by(floored, "max"), 0.0)
             is_hard_swish = self._beside(self._made_by(shifted, "add"), 3.0) is x
-            return fused.HARD_SWISH if is_hard_swish else None
+            return functions.HARD_SWISH if is_hard_swish else None
         if scale != 0.5:
             return None
         wave = self._beside(self._made_by(gate, "add"), 1.0)
         if (erf := self._made_by(wave, "erf")) and self._is_times(erf.inputs[0], 0.5**0.5, x):
-            return fused.GELU
+            return functions.GELU
         if (erfc := self._made_by(gate, "erfc")) and self._is_times(erfc.inputs[0], -(0.5**0.5), x):
-            return fused.GELU
+            return functions.GELU
         tanh = self._made_by(wave, "tanh")
-        return fused.GELU_TANH if tanh and self._is_gelu_cubic(tanh.inputs[0], x) else None
+        return functions.GELU_TANH if tanh and self._is_gelu_cubic(tanh.inputs[0], x) else None
 
     def _is_gelu_cubic(self, value: Value, x: Value) -> bool:
         """sqrt(2 / pi) * (x + 0.044715 * x**3)."""
@@ -146,22 +139,6 @@ class Fusions:
             return -scale, factors
         other, more = self._product(node.inputs[1], depth - 1)
         return (scale * other if node.op == "mul" else scale / other), factors + more
-
-    def _reduced_axes(self, value: Value, reduction: str, of: Value) -> tuple[int, ...]:
-        """The axes, if `value` is that reduction of `of` and lines up with it. Else none."""
-        places = list(range(len(shape_of(value))))
-        while not (node := self._made_by(value, reduction)):
-            if step := self._made_by(value, "stop_gradient", "broadcast_in_dim"):
-                value = step.inputs[0]
-                kept = step.params.get("broadcast_dimensions", range(len(places)))
-                places = [places[axis] for axis in kept]
-            elif (rest := self._beside(self._made_by(value, "max"), -np.inf)) is not None:
-                value = rest
-            else:
-                return ()
-        axes = tuple(node.params["axes"])
-        others = [axis for axis in range(len(shape_of(of))) if axis not in axes]
-        return axes if node.inputs[0] is of and places == others else ()
 
 
 def _is_close(number: float, exact: float) -> bool:

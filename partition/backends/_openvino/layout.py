@@ -11,7 +11,7 @@ from jaxgraph._core import Node
 from jaxgraph._primitives import reordered_params
 
 from .library import Tensor
-from .rules import RULES, Rule, Site
+from .rules import RULES, EngineRule, Site
 from .rules.tensors import as_transpose, shape_of, transpose, untranspose
 
 # These take operands that are not broadcast yet, but do not combine them point by point.
@@ -19,7 +19,7 @@ _NOT_POINTWISE = (RULES["copy"], RULES["broadcast_in_dim"])
 
 
 def build_under_transposes(
-    node: Node, rule: Rule, site: Site, operands: list[Tensor]
+    node: Node, rule: EngineRule, site: Site, operands: list[Tensor]
 ) -> Tensor | list[Tensor]:
     """Apply the rule. If its large operands share a transpose, apply it before that."""
     movable = rule.takes_any_order or (rule.elementwise and rule not in _NOT_POINTWISE)

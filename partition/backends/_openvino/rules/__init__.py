@@ -1,9 +1,9 @@
 """The table from a primitive's name to the rule that builds it in the engine."""
 
-from . import arithmetic, functions, fused, linear, lookups, pooling, reductions, shapes
-from .rule import Rule, Site
+from . import arithmetic, functions, linear, lookups, pooling, reductions, shapes
+from .rule import EngineRule, Site
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, EngineRule] = {
     **arithmetic.RULES,
     **functions.RULES,
     **linear.RULES,
@@ -13,4 +13,4 @@ RULES: dict[str, Rule] = {
     **shapes.RULES,
 }
 
-__all__ = ["RULES", "Rule", "Site", "fused"]
+__all__ = ["RULES", "EngineRule", "Site", "functions"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
-from .rule import Rule, Site, direct
+from .rule import EngineRule, Site, direct
 from .tensors import constant, dtype_of, inline, scalar_like, select, shape_of
 
 
@@ -143,11 +143,11 @@ def _conversion_obstacle(node: Node) -> str | None:
     return f"the engine does not round to {target} (for speed, use precision='bf16' on float32)"
 
 
-def _compare(function: Callable[[Tensor, Tensor], Tensor], swap: bool = False) -> Rule:
+def _compare(function: Callable[[Tensor, Tensor], Tensor], swap: bool = False) -> EngineRule:
     return direct(lambda x, y: function(y, x) if swap else function(x, y), "fib", exact=True)
 
 
-def _logic(on_bools: Callable[..., Tensor], on_integers: Callable[..., Tensor]) -> Rule:
+def _logic(on_bools: Callable[..., Tensor], on_integers: Callable[..., Tensor]) -> EngineRule:
     return direct(lambda *xs: (on_bools if dtype_of(xs[0]).kind == "b" else on_integers)(*xs), "ib")
 
 
@@ -164,16 +164,16 @@ RULES = {
     "neg": direct(op.negative, "fi", exact=True),
     "mul": direct(op.multiply, "fi", exact=True, watch_small=True, obstacle=_mixed_obstacle),
     "square": direct(lambda x: op.multiply(x, x), "fi", exact=True),
-    "integer_pow": Rule(_integer_pow, "fi", elementwise=True),
-    "div": Rule(_div, "fi", elementwise=True, exact=True, watch_small=True),
-    "rem": Rule(_rem, "i", elementwise=True),
-    "max": Rule(_max, "fi", elementwise=True),
+    "integer_pow": EngineRule(_integer_pow, "fi", elementwise=True),
+    "div": EngineRule(_div, "fi", elementwise=True, exact=True, watch_small=True),
+    "rem": EngineRule(_rem, "i", elementwise=True),
+    "max": EngineRule(_max, "fi", elementwise=True),
     "min": direct(_smaller, "fi"),
     "clamp": direct(clamp, "fi"),
     "sign": direct(_sign, "fi"),
     "floor": direct(op.floor),
     "ceil": direct(op.ceiling),
-    "round": Rule(_round, elementwise=True),
+    "round": EngineRule(_round, elementwise=True),
     "is_finite": direct(lambda x: op.less(op.abs(x), scalar_like(x, np.inf)), exact=True),
     "eq": _compare(op.equal),
     "ne": _compare(op.not_equal),
@@ -186,8 +186,8 @@ RULES = {
     "or": _logic(op.logical_or, op.bitwise_or),
     "xor": _logic(op.logical_xor, op.bitwise_xor),
     "not": _logic(op.logical_not, op.bitwise_not),
-    "select_n": Rule(_select_n, None, elementwise=True, exact=True),
-    "convert_element_type": Rule(
+    "select_n": EngineRule(_select_n, None, elementwise=True, exact=True),
+    "convert_element_type": EngineRule(
         _convert, None, elementwise=True, exact=True, obstacle=_conversion_obstacle
     ),
 }

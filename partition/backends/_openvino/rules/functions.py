@@ -1,4 +1,4 @@
-"""Transcendental functions."""
+"""Transcendental functions, and the kernels for softmax and activations."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..library import Tensor, op
 from .arithmetic import divide, reciprocal
-from .rule import Rule, Site, direct
+from .rule import EngineRule, Site, direct
 from .tensors import dtype_of, inline, scalar_like
 
 # Below this size, a short series is more exact than the engine's kernel or a formula that cancels.
@@ -89,9 +89,9 @@ def _near_zero(x: Tensor, near: Tensor, elsewhere: Tensor) -> Tensor:
 
 
 RULES = {
-    "exp": Rule(_exp, elementwise=True, exact=True),
-    "exp2": Rule(_exp2, elementwise=True),
-    "expm1": Rule(_expm1, elementwise=True),
+    "exp": EngineRule(_exp, elementwise=True, exact=True),
+    "exp2": EngineRule(_exp2, elementwise=True),
+    "expm1": EngineRule(_expm1, elementwise=True),
     "log": direct(op.log, singular=True),
     "log1p": direct(_log1p, singular=True),
     "logistic": direct(_logistic),
@@ -100,7 +100,7 @@ RULES = {
     "erfc": direct(_erfc),
     "sqrt": direct(op.sqrt, singular=True),
     "rsqrt": direct(lambda x: reciprocal(op.sqrt(x)), singular=True),
-    "pow": Rule(_pow, elementwise=True, singular=True),
+    "pow": EngineRule(_pow, elementwise=True, singular=True),
     "sin": direct(op.sin),
     "cos": direct(op.cos),
     "tan": direct(op.tan),
@@ -108,3 +108,16 @@ RULES = {
     "sinh": direct(op.sinh, singular=True),
     "cosh": direct(op.cosh, singular=True),
 }
+
+
+def _softmax(site: Site, x: Tensor) -> Tensor:
+    site.allow_mask(x, [site.params["axis"]])
+    return op.softmax(x, site.params["axis"])
+
+
+# For the runs of nodes that `fusions` has recognised.
+SOFTMAX = EngineRule(_softmax, exact=True)
+GELU = direct(lambda x: op.gelu(x, "erf"))
+GELU_TANH = direct(lambda x: op.gelu(x, "tanh"))
+HARD_SWISH = direct(op.hswish)
+SWISH = direct(op.swish)

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from jax import lax
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
-from .rule import Rule, Site
+from .rule import EngineRule, Site
 from .tensors import (
     BF16_MAX,
     cut,
@@ -26,10 +26,10 @@ from .tensors import (
 def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
     summed, batch = site.params["dimension_numbers"]
     if not _better_swapped(site, x, y):
-        return _product(x, y, summed, batch)
+        return _matmul(x, y, summed, batch)
     y_end = len(shape_of(y)) - len(summed[1])
     order = [*range(len(batch[0])), *range(y_end, len(site.shape)), *range(len(batch[0]), y_end)]
-    return transpose(_product(y, x, summed[::-1], batch[::-1]), order)
+    return transpose(_matmul(y, x, summed[::-1], batch[::-1]), order)
 
 
 def _better_swapped(site: Site, x: Tensor, y: Tensor) -> bool:
@@ -41,7 +41,7 @@ def _better_swapped(site: Site, x: Tensor, y: Tensor) -> bool:
     return len(shape_of(y)) - 1 in y_summed and len(shape_of(x)) - 1 not in x_summed
 
 
-def _product(x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
+def _matmul(x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
     (x_summed, y_summed), (x_batch, y_batch) = summed, batch_axes
     x_shape, y_shape = shape_of(x), shape_of(y)
     x_free = [a for a in range(len(x_shape)) if a not in (*x_summed, *x_batch)]
@@ -108,7 +108,7 @@ def _transposed(x: Tensor, kernel: Tensor, params: Any) -> Tensor:
     return cut(window, {2 + a: slice(0, None, n) for a, n in enumerate(params["window_strides"])})
 
 
-def _product_obstacle(node: Node) -> str | None:
+def _matmul_obstacle(node: Node) -> str | None:
     types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
     if any(aval.dtype != np.float32 for aval in types):
         return "the engine multiplies only float32"
@@ -122,10 +122,10 @@ def _convolution_obstacle(node: Node) -> str | None:
         return "the engine convolves over one to three axes"
     if node.params["batch_group_count"] != 1:
         return "the engine has no batch_group_count"
-    return _product_obstacle(node)
+    return _matmul_obstacle(node)
 
 
 RULES = {
-    "dot_general": Rule(_dot_general, obstacle=_product_obstacle),
-    "conv_general_dilated": Rule(_convolution, obstacle=_convolution_obstacle),
+    "dot_general": EngineRule(_dot_general, obstacle=_matmul_obstacle),
+    "conv_general_dilated": EngineRule(_convolution, obstacle=_convolution_obstacle),
 }

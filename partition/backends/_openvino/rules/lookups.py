@@ -11,7 +11,7 @@ from jaxgraph._core import Node
 
 from ..library import Tensor, op
 from .arithmetic import clamp
-from .rule import Rule, Site
+from .rule import EngineRule, Site
 from .tensors import (
     along,
     broadcast,
@@ -115,7 +115,7 @@ def _gather_obstacle(node: Node) -> str | None:
 
 
 RULES = {
-    "gather": Rule(_gather, None, exact=True, obstacle=_gather_obstacle),
-    "dynamic_slice": Rule(_dynamic_slice, None, exact=True),
-    "dynamic_update_slice": Rule(_dynamic_update_slice, None, exact=True),
+    "gather": EngineRule(_gather, None, exact=True, obstacle=_gather_obstacle),
+    "dynamic_slice": EngineRule(_dynamic_slice, None, exact=True),
+    "dynamic_update_slice": EngineRule(_dynamic_update_slice, None, exact=True),
 }

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
-from .rule import Rule, Site
+from .rule import EngineRule, Site
 from .tensors import constant, pad, reshape, scalar_like, shape_of, transpose, untranspose
 
 _MAX_AXES = 3
@@ -90,7 +90,11 @@ def _extreme_obstacle(node: Node) -> str | None:
 
 
 RULES = {
-    "reduce_window_max": Rule(lambda site, x: _pool(site, x, _max), obstacle=_extreme_obstacle),
-    "reduce_window_min": Rule(lambda site, x: _pool(site, x, _min), obstacle=_extreme_obstacle),
-    "reduce_window_sum": Rule(lambda site, x: _pool(site, x, _sum), obstacle=_sum_obstacle),
+    "reduce_window_max": EngineRule(
+        lambda site, x: _pool(site, x, _max), obstacle=_extreme_obstacle
+    ),
+    "reduce_window_min": EngineRule(
+        lambda site, x: _pool(site, x, _min), obstacle=_extreme_obstacle
+    ),
+    "reduce_window_sum": EngineRule(lambda site, x: _pool(site, x, _sum), obstacle=_sum_obstacle),
 }

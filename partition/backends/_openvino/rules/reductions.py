@@ -9,7 +9,7 @@ import numpy as np
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
-from .rule import Rule, Site
+from .rule import EngineRule, Site
 from .tensors import along, constant, cut, dtype_of, fence, pad, reshape, scalar_like, shape_of
 
 # Adding this many in turn stays within about 1e-5.
@@ -101,13 +101,13 @@ def _position_obstacle(node: Node) -> str | None:
 
 
 RULES = {
-    "reduce_sum": Rule(_sum, "fi", exact=True),
-    "reduce_prod": Rule(_reduce(op.reduce_prod), singular=True),
-    "reduce_max": Rule(_reduce_max, "fi", exact=True),
-    "reduce_min": Rule(_reduce(op.reduce_min), "fi"),
-    "reduce_and": Rule(_reduce(op.reduce_logical_and), "b"),
-    "reduce_or": Rule(_reduce(op.reduce_logical_or), "b"),
-    "cumsum": Rule(_cumsum, "fi", obstacle=_cumsum_obstacle),
-    "argmax": Rule(_position_of(op.reduce_max), "fi", obstacle=_position_obstacle),
-    "argmin": Rule(_position_of(op.reduce_min), "fi", obstacle=_position_obstacle),
+    "reduce_sum": EngineRule(_sum, "fi", exact=True),
+    "reduce_prod": EngineRule(_reduce(op.reduce_prod), singular=True),
+    "reduce_max": EngineRule(_reduce_max, "fi", exact=True),
+    "reduce_min": EngineRule(_reduce(op.reduce_min), "fi"),
+    "reduce_and": EngineRule(_reduce(op.reduce_logical_and), "b"),
+    "reduce_or": EngineRule(_reduce(op.reduce_logical_or), "b"),
+    "cumsum": EngineRule(_cumsum, "fi", obstacle=_cumsum_obstacle),
+    "argmax": EngineRule(_position_of(op.reduce_max), "fi", obstacle=_position_obstacle),
+    "argmin": EngineRule(_position_of(op.reduce_min), "fi", obstacle=_position_obstacle),
 }

@@ -53,7 +53,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Rule:
+class EngineRule:
     build: Callable[..., Tensor | list[Tensor]]
     """`build(site, *operands)`."""
     kinds: str | None = "f"
@@ -72,6 +72,8 @@ class Rule:
     """Why a node with these parameters cannot be built."""
 
 
-def direct(function: Callable[..., Tensor], kinds: str = "f", **traits: Any) -> Rule:
+def direct(function: Callable[..., Tensor], kinds: str = "f", **traits: Any) -> EngineRule:
     """An elementwise rule that needs only its operands."""
-    return Rule(lambda site, *operands: function(*operands), kinds, elementwise=True, **traits)
+    return EngineRule(
+        lambda site, *operands: function(*operands), kinds, elementwise=True, **traits
+    )

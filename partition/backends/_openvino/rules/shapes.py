@@ -6,7 +6,7 @@ from typing import Any
 from jaxgraph._analysis.folding import UNCHANGING
 
 from ..library import Tensor, op
-from .rule import Rule, Site
+from .rule import EngineRule, Site
 from .tensors import along, constant, cut, pad, reshape, reverse, shape_of, transpose
 
 
@@ -61,8 +61,8 @@ def _iota(site: Site) -> Tensor:
     raise AssertionError("a node with no operands is folded into a constant")
 
 
-def _move(build: Callable[..., Tensor], **traits: Any) -> Rule:
-    return Rule(build, kinds=None, exact=True, **traits)
+def _move(build: Callable[..., Tensor], **traits: Any) -> EngineRule:
+    return EngineRule(build, kinds=None, exact=True, **traits)
 
 
 RULES = {
