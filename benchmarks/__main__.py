@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 COMMANDS = (
     "inference",
     "partitioning",
+    "planning",
     "backends",
     "backends memory",
     "attention",
