@@ -62,6 +62,7 @@ def test_listed_rows_get_the_dense_update_and_others_none(inner):
         optax.stateless_with_tree_map(lambda g, _: g.at[0].set(0)),
         optax.stateless_with_tree_map(lambda g, _: g * (jnp.arange(len(g)) > 1)[:, None]),
         optax.stateless_with_tree_map(lambda g, _: g[::-1]),
+        optax.stateless_with_tree_map(lambda g, _: g * jnp.arange(9.0)[: len(g), None]),
         optax.stateless_with_tree_map(lambda g, _: jnp.roll(g, 1, 0)),
         optax.stateless_with_tree_map(lambda g, p: g @ ((g + p).T @ p)),
     ],

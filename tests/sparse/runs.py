@@ -9,8 +9,6 @@ import pytest
 from jaxgraph import sparse
 
 ROWS, WIDTH = 600, 4
-# JAX 0.10 still has XLA's older code generator, which compiles three times as fast.
-OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 
 def cases(names, *always):
@@ -46,7 +44,7 @@ def dense_run(loss, tx, params, batches, opt_state=None):
         (params, opt_state), losses = jax.lax.scan(step, start, batches)
         return params, opt_state, losses
 
-    return jax.jit(run, compiler_options=OPTIONS)(params, opt_state, batches)
+    return jax.jit(run)(params, opt_state, batches)
 
 
 def sparse_run(loss, tx, params, batches, opt_state=None):
@@ -58,7 +56,7 @@ def sparse_run(loss, tx, params, batches, opt_state=None):
         state, losses = jax.lax.scan(lambda s, batch: trainer.step(s, *batch), state, batches)
         return (trainer.params(state), trainer.opt_state(state), losses), state
 
-    result, state = jax.jit(run, compiler_options=OPTIONS)(params, opt_state, batches)
+    result, state = jax.jit(run)(params, opt_state, batches)
     return result, trainer.report(state)
 
 
@@ -85,8 +83,8 @@ def is_row_sparse(node):
 
 
 def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
-    jit = jax.jit(compiler_options=OPTIONS)
-    value, grads = jit(sparse.value_and_grad(loss))(params, *batch)
+    both = jax.jit(lambda *xs: [f(loss)(*xs) for f in (sparse.value_and_grad, jax.value_and_grad)])
+    (value, grads), expected = both(params, *batch)
     found = list(filter(is_row_sparse, jax.tree.leaves(grads, is_leaf=is_row_sparse)))
     assert len(found) == sparse_tables
     for grad in found:
@@ -94,4 +92,4 @@ def check_gradient(loss, params, *batch, sparse_tables=1, tolerance=1e-6):
     dense = jax.tree.map(
         lambda x: x.todense() if is_row_sparse(x) else x, grads, is_leaf=is_row_sparse
     )
-    assert_same((value, dense), jit(jax.value_and_grad(loss))(params, *batch), tolerance)
+    assert_same((value, dense), expected, tolerance)

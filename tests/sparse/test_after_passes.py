@@ -34,7 +34,8 @@ def plain(params, ids):
 def deep(params, ids):
     h = 0.0
     for turn in range(6):
-        h = jnp.tanh(jnp.tanh(h + params["embed"][ids + turn]) @ params["head"])
+        h += 0 if turn % 3 else params["embed"][ids + turn]
+        h = jnp.tanh(jnp.tanh(h) @ params["head"])
     return h.mean()
 
 
@@ -220,6 +221,9 @@ def test_a_jit_that_donates():
     check_gradient(loss, PARAMS, IDS, tolerance=1e-5)
     trainer, state = check_trainer(loss)
     assert trainer.report(state).sparse == TABLE
+    params = jax.device_put(PARAMS)
+    sparse.value_and_grad(loss)(params, IDS)
+    assert not any(x.is_deleted() for x in params.values())
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])

@@ -29,7 +29,10 @@ REQUIRED = {
 }
 
 
-@pytest.mark.parametrize("name", REQUIRED)
+# The history relies on how sums round, which an optimizing compiler could change.
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.optimized] * (x == "adamw")) for x in REQUIRED]
+)
 def test_two_thousand_float32_steps(name):
     labels = {"table": "rows", "gain": "rest"}
     parts = optax.partition({"rows": REQUIRED[name], "rest": optax.sgd(1e-3)}, labels)

@@ -13,7 +13,7 @@ from examples import processes, recommender
 from .runs import assert_same, dense_run
 
 SIZES = ["--users", "400", "--items", "200", "--batch", "64", "--every", "20"]
-PATIENCE = 20
+PATIENCE = 10  # Most of the test's time is this wait for the lost peer.
 
 
 @pytest.mark.parametrize("option", ["--processes", "--every", "--process-id"])
@@ -23,8 +23,7 @@ def test_options_that_cannot_work(option, capsys):
     assert f"error: {option} " in capsys.readouterr().err
 
 
-def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, capsys):
     folder, log = tmp_path / "checkpoints", tmp_path / "log"
     arguments = [*SIZES, "--optimizer", "adagrad", "--checkpoints", str(folder)]
     endless = [*arguments, "--steps", "1000000", "--patience", str(PATIENCE)]
@@ -38,7 +37,7 @@ def test_a_killed_process_ends_the_other_and_a_restart_matches(tmp_path, monkeyp
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.05)
         victim.kill()
-        assert survivor.wait(timeout=5 * PATIENCE) != 0
+        assert survivor.wait(timeout=10 * PATIENCE) != 0
     finally:
         for worker in (survivor, victim):
             worker.kill()

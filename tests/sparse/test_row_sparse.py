@@ -17,8 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxgraph import sparse
 from jaxgraph.sparse import RowSparse
 
-from .runs import OPTIONS
-
 SHAPE = (6, 2)
 X = RowSparse([[1.0, 2.0], [3.0, 4.0], [5.0, -9.0], [7.0, 7.0]], [4, 1, -2, 6], SHAPE)
 DENSE = np.array([[0, 0], [3, 4], [0, 0], [0, 0], [6, -7], [0, 0]], np.float32)
@@ -49,7 +47,7 @@ def test_rows_of_any_rank_and_jax_sparse(shape):
     dense = np.zeros(shape, np.float32)
     dense[[0, 2]] = np.random.default_rng(0).normal(size=(2, *shape[1:]))
 
-    @jax.jit(compiler_options=OPTIONS)
+    @jax.jit
     def round_trips(dense):
         array = RowSparse.fromdense(dense, capacity=3)
         ours = [array.to_bcoo(), *([array.to_bcsr()] if len(shape) > 1 else [])]
