@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxgraph._analysis import index
+from jaxgraph._compose import out_of_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._core.contraction import Contraction, Refused
 from jaxgraph._core.order import describe_path
@@ -11,7 +12,7 @@ from jaxgraph._core.report import count
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.equations import ends_or_starts_ref, moves_between_devices
 from jaxgraph._jax.types import is_ref
-from jaxgraph._patterns import Level, Match, Matcher
+from jaxgraph._patterns import Match, Matcher, SearchSpace, reach
 
 from ._backend import Backend, Decline
 from ._grouping import connected_groups, fewest_groups
@@ -33,6 +34,8 @@ class RegionFinder:
         self._search(graph)
         if self._matcher:
             self.notes[:0] = self._matcher.findings.notes("matched", graph)
+            sought = reach(backend.name, f"backend {backend.name!r}", [self._matcher.pattern])
+            self.notes += out_of_reach(sought, graph, graph)
 
     def _search(self, level: Graph) -> None:
         select = self._backend.select
@@ -96,7 +99,7 @@ class RegionFinder:
     def _proposals(self, level: Graph, selector: GroupSelector) -> Iterable[Iterable[Node]]:
         if self._matcher is None:
             return selector.propose(level)
-        matches = list(self._matcher.matches(Level(level)))
+        matches = list(self._matcher.matches(SearchSpace(level)))
         replaces = bool(self._proposer and self._proposer.replacement) and not self._backend.lower
         for match in matches:
             self._matcher.findings.fire(match, replaces and match.keeps_derivatives)

@@ -10,7 +10,7 @@ from jaxgraph._core import Graph, Node, Note
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.primitives import all_names, exported_names
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._patterns import Level, Matcher, Pattern, Rule
+from jaxgraph._patterns import Matcher, Pattern, Rule, SearchSpace
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class PatternProposer:
     replacement: Callable[..., Any] | None
 
     def __call__(self, graph: Graph) -> list[list[Node]]:
-        return [match.nodes for match in Matcher(self.pattern).matches(Level(graph))]
+        return [match.nodes for match in Matcher(self.pattern).matches(SearchSpace(graph))]
 
 
 def by_op(*names: str) -> Callable[[Node], bool]:

@@ -1,9 +1,9 @@
 """Finding traced patterns in a graph, and rewriting them."""
 
-from .level import Level
 from .match import Match
 from .matcher import Matcher
-from .pattern import Pattern
+from .pattern import Pattern, reach
 from .rewrite import Rule, rewrite
+from .space import SearchSpace
 
-__all__ = ["Level", "Match", "Matcher", "Pattern", "Rule", "rewrite"]
+__all__ = ["Match", "Matcher", "Pattern", "Rule", "SearchSpace", "reach", "rewrite"]

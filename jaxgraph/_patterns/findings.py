@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._core.report import count
 
-from .level import Level
 from .match import Match
-from .outline import core, outline_step, root_op
-from .pattern import Pattern, ancestors
-from .search import Attempt, Goal, differ, solve
-from .signatures import Signature
-from .terms import Term, Terms
+from .pattern import Pattern
+from .search import Attempt, Goal, differ, outline_step, solve
+from .space import SearchSpace
+from .terms import Term, Terms, ancestors, core, is_step, root_op
+from .typings import Typing
 
 # How far a miss got: to the outline, to the tracing of the pattern, or to the proof.
 _OUTLINE, _TYPES, _PROOF = range(3)
@@ -21,7 +20,7 @@ _MAX_LINES = 5
 
 class Findings:
     def __init__(self, pattern: Pattern) -> None:
-        self.searched: list[Level] = []
+        self.searched: list[SearchSpace] = []
         self._pattern = pattern
         self._fired: Counter[str] = Counter()
         self._kept_derivatives: Counter[str] = Counter()
@@ -58,9 +57,9 @@ class Findings:
     def other_types(self, root: Term, how: str) -> None:
         self._consider((_TYPES, 0), root, None, how)
 
-    def other_shapes(self, root: Term, signature: Signature, traced: Terms | None) -> None:
+    def other_shapes(self, root: Term, typing: Typing, traced: Terms | None) -> None:
         if self._score < (_TYPES, 0):
-            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in signature.arguments)
+            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in typing.arguments)
             if traced is None:
                 self.other_types(root, f"the pattern cannot be traced with ({types})")
             else:
@@ -79,7 +78,7 @@ class Findings:
             yield Note(f"{label} never {verb}. The nearest miss ends in {first.node}: {reason}")
             refusals = [note for note in refusals if note is not first]
         else:
-            yield Note(f"{label} never {verb}. {self._nearest_miss()}{_out_of_reach(graph)}")
+            yield Note(f"{label} never {verb}. {self._nearest_miss()}")
         if self._kept_derivatives:
             yield Note(
                 f"{label} keeps the original's derivatives at {_lines(self._kept_derivatives)}, "
@@ -113,29 +112,20 @@ class Findings:
         outline, literal = self._pattern.outline, self._pattern.literal
         step = outline_step(literal)
         for user in ancestors(outline.outputs[:1]):
-            if core(user, literal) is not user or user.inside:
+            if not is_step(user, literal):
                 continue
             for part in (core(operand, literal) for operand in user.operands):
                 if part.op == "input" or not part.varies:
                     continue
-                for level in self.searched:
-                    for root in level.roots(root_op(part, literal), literal):
+                for space in self.searched:
+                    for root in space.roots(root_op(part, literal), literal):
                         solved = next(solve(Attempt([Goal(part, root)]), step, _ignore), None)
                         if solved and (score := (_OUTLINE, _progress(solved))) > self._score:
-                            after = _next_operation(root, level.terms(literal), literal)
+                            after = _next_operation(root, space.terms(literal), literal)
                             how = differ(f"{user} next", after or "nothing more")
                             if after and after.op == user.op:
                                 how = f"the pattern gives {user} other operands than the graph does"
                             self._consider(score, root, after, how)
-
-
-def _out_of_reach(graph: Graph) -> str:
-    for node in graph.walk():
-        if node.region:
-            return f" It does not look inside {node}: apply it before that region is made."
-        if node.op == "shard_map":
-            return f" It does not look inside {node}: apply it to the function in there."
-    return ""
 
 
 def _ignore(attempt: Attempt, goal: Goal, how: str) -> None:

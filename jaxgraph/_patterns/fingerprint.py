@@ -61,7 +61,7 @@ def _of_jaxpr(closed: ClosedJaxpr, derivatives: bool) -> Hashable:
 def _of_derivative(eqn: JaxprEqn) -> Hashable:
     """A rule is a Python closure, so only tracing it shows what it does."""
     avals = [aval_of(value) for value in eqn.invars]
-    first = eqn.params["num_consts"]
+    first = eqn.params.get("num_consts", 0)
     moving = [i for i in range(first, len(avals)) if jnp.issubdtype(avals[i].dtype, jnp.inexact)]
 
     def pull_back(*operands: Any) -> Any:

@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
 from jaxgraph._core import Node, Region
+from jaxgraph._core.call import Call, Callee, Flat, batched, vmap_along
+from jaxgraph._core.replacement import trace_replacement
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import short
 from jaxgraph._jax.tracing import jvp_keeping_zeros
-from jaxgraph._jax.types import as_array, aval_of, conform, describe
+from jaxgraph._jax.types import as_array, conform, describe
 
 from .pattern import Pattern
 from .proof import Binding
-from .signatures import Signature
 from .terms import Axes, Term, Terms
+from .typings import Typing
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +29,14 @@ class Match:
     nodes: list[Node]
     roots: Sequence[Term]
     bindings: Sequence[Binding]
-    signature: Signature
+    typing: Typing
     terms: Terms
     keeps_derivatives: bool
     """The graph and the pattern agree in their values, but not in their derivative rules."""
     order: tuple[int, ...] | None
     """The root's axis behind each axis of the pattern's one result, if that is transposed."""
     is_crossed: bool
-    """The two sides of a product in the pattern are the other way round in the graph."""
+    """The two sides of a matmul in the pattern are the other way round in the graph."""
 
     @property
     def source(self) -> str:
@@ -47,9 +47,9 @@ class Match:
 
         def run(*inputs: Any) -> list[Any]:
             given = {self.terms.of[v]: x for v, x in zip(region.inputs, inputs, strict=True)}
-            pairs = zip(self.bindings, self.signature.types(), strict=True)
+            pairs = zip(self.bindings, self.typing.types(), strict=True)
             arguments = [_argument(binding, wanted.shape, given) for binding, wanted in pairs]
-            results = self.signature.lift(partial(self._call, replacement))(*arguments)
+            results = self.typing.lift(partial(self._call, replacement))(*arguments)
             if self.order is not None:
                 results = [jnp.moveaxis(results[0], range(len(self.order)), self.order)]
             by_value = {root.value: y for root, y in zip(self.roots, results, strict=True)}
@@ -67,7 +67,7 @@ class Match:
         except Exception as error:
             error.add_note(f"{where}, and its replacement raised this. Fix it, or {cure}")
             raise
-        mapped = len(self.signature.batch)
+        mapped = len(self.typing.batch)
         wanted = [jax.core.ShapedArray(root.shape[mapped:], root.dtype) for root in self.roots]
         if self.order is not None:
             wanted = [x.update(shape=tuple(x.shape[axis] for axis in self.order)) for x in wanted]
@@ -110,19 +110,35 @@ def _rearrange(array: Any, have: Axes, want: Axes, shape: tuple[Any, ...]) -> An
     return lax.broadcast_in_dim(array, shape, [i for i, x in enumerate(want) if x is not None])
 
 
-def with_derivatives_of(region: Region, function: Callable[..., Any]) -> Callable[..., Any]:
+def with_derivatives_of(region: Region, function: Flat) -> Flat:
     """A function that runs `function`, or the region when it is differentiated."""
+    return lambda *inputs: Call(_Replaced(region), trace_replacement(region, function))(*inputs)
 
-    @jax.custom_jvp
-    def call(*inputs: Any) -> list[Any]:
-        pairs = zip(function(*inputs), region.outputs, strict=True)
-        return [conform(y, aval_of(value)) for y, value in pairs]
 
-    @partial(call.defjvp, symbolic_zeros=True)
-    def call_jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = [ad.Zero(t.aval) if type(t) is SymbolicZero else t for t in tangents]
+class _Replaced(Callee):
+    """Its reference is the replacement. `original` is what that stands in for."""
+
+    is_wrapper = True
+
+    def __init__(self, original: Flat) -> None:
+        self._original = original
+
+    def __repr__(self) -> str:
+        return "<with the original's derivatives>"
+
+    def remake(self, function: Flat) -> Flat:
+        return lambda *inputs: Call(self, jax.make_jaxpr(lambda *xs: function(*xs))(*inputs))(
+            *inputs
+        )
+
+    def jvp(self, call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         # The original's results too, since higher derivatives flow through them.
-        results, moved = jvp_keeping_zeros(region, inputs, moving)
-        return results, [SymbolicZero(t.aval) if type(t) is ad.Zero else t for t in moved]
+        return jvp_keeping_zeros(self._original, primals, tangents)
 
-    return call
+    def batch(self, call: Call, axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
+        functions = (self._original, call.run_reference)
+        found = zip(*(batched(f, axis, operands, dims)[1] for f in functions), strict=True)
+        out_dims = [0 if 0 in pair else None for pair in found]
+        vmap = partial(vmap_along(axis, dims), out_axes=out_dims)
+        original = vmap(lambda *inputs: list(self._original(*inputs)))
+        return _Replaced(original).remake(vmap(call.run_reference))(*operands), out_dims

@@ -7,14 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
-from jaxgraph._core import Graph
+from jaxgraph._compose import Reach
+from jaxgraph._core import Graph, Node
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.subjaxprs import primal_of
+from jaxgraph._primitives import TABLE
 
-from .outline import core
-from .signatures import Signature
-from .terms import Term, Terms
+from .terms import Term, Terms, ancestors, core, is_step, spelling
+from .typings import Typing
 
 # Has many divisors, for a pattern that splits an axis.
 _GUESSED_SIZE = 96
@@ -46,6 +49,8 @@ class Pattern:
         self.literal = any(map(_is_passed_on, Terms(graph, literal=False).outputs))
         self.outline = Terms(graph, self.literal)
         self._check_outline()
+        steps = (x for x in ancestors(self.outline.outputs) if is_step(x, self.literal))
+        self.operations = {spelling(term.eqn) for term in steps if term.eqn and term.varies}
         if condition is not None:
             self.check_callable("condition", condition, takes_arguments=True)
 
@@ -58,13 +63,11 @@ class Pattern:
         """`function`, which takes the pattern's arguments, as a function of their leaves."""
         return lambda *leaves: function(*jax.tree.unflatten(self._tree, leaves))
 
-    def traced(
-        self, signature: Signature, function: Callable[..., Any] | None = None
-    ) -> Terms | None:
+    def traced(self, typing: Typing, function: Callable[..., Any] | None = None) -> Terms | None:
         """The pattern, or a function of its arguments. None if it does not accept these types."""
         flat = self.flat(self._function if function is None else function)
         try:
-            graph, _ = _trace(signature.lift(flat), signature.types())
+            graph, _ = _trace(typing.lift(flat), typing.types())
         except Exception:
             return None
         return None if graph.jaxpr.effects else Terms(graph, self.literal)
@@ -138,15 +141,20 @@ class Pattern:
         return GraphError(f"{self._where}: {fault}")
 
 
-def ancestors(terms: Sequence[Term]) -> Iterator[Term]:
-    """These terms and all that they are computed from, the nearest first."""
-    queue, seen = list(terms), set(terms)
-    for term in queue:
-        yield term
-        for operand in (*term.operands, term.inside):
-            if operand and operand not in seen:
-                seen.add(operand)
-                queue.append(operand)
+def reach(name: str, label: str, patterns: Sequence[Pattern], **more: Any) -> Reach:
+    """A match may lie only partly out of reach, so any one of its operations counts."""
+    operations = frozenset().union(*(pattern.operations for pattern in patterns))
+
+    def is_in(node: Node, equations: Sequence[JaxprEqn]) -> bool:
+        # The sub-jaxpr of a known primitive only says how it combines two numbers.
+        if node.op in TABLE or operations.isdisjoint(map(spelling, equations)):
+            return False
+        if (primal := primal_of(node.eqn)) is None or node.eqn.effects:
+            return True
+        return any(result.finds(x) for x in Graph.from_jaxpr(primal).walk() if not x.bodies)
+
+    result = Reach(name, label, seeks="an operation of a pattern", is_in=is_in, **more)
+    return result
 
 
 def _is_passed_on(term: Term) -> bool:

@@ -8,21 +8,16 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxgraph._primitives import COMMUTATIVE, ELEMENTWISE, REDUCTIONS, AxisUse, Fate, axis_map
+
 from . import fingerprint
-from .search import COMMUTATIVE, MET, Attempt, Goal, Outcome, differ
+from .search import MET, Attempt, Goal, Outcome, differ
 from .terms import Axes, Term, own_axes
 
-ELEMENTWISE = (COMMUTATIVE - {"dot_general"}) | frozenset(
-    {"abs", "atan2", "ceil", "clamp", "convert_element_type", "cos", "cosh", "div", "erf", "erfc"}
-    | {"erf_inv", "exp", "exp2", "expm1", "floor", "is_finite", "le", "log", "log1p", "logistic"}
-    | {"lt", "neg", "not", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh"}
-    | {"sqrt", "stop_gradient", "sub", "tan", "tanh"}
-)
-_REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
-# What the labels, the operands and the dtypes already cover.
-_COVERED = frozenset(
-    {"axes", "dimension_numbers", "new_dtype", "preferred_element_type", "weak_type", "y"}
-)
+_IN_ANY_ORDER = REDUCTIONS | {"reduce_prod", "dot_general"}
+# The parameters that the dtypes, and the labels or the operands, already cover.
+_TYPES = frozenset({"new_dtype", "preferred_element_type", "weak_type"})
+_AXES = frozenset({"axes", "dimension_numbers"})
 _MAX_ORDERS = 24
 
 
@@ -50,7 +45,7 @@ def proof_step(goal: Goal, attempt: Attempt, *, any_order: bool) -> Outcome:
     """With `any_order`, any argument may be a transpose that the graph never makes."""
     wanted, found = goal.wanted.base, goal.found.base
     if wanted.op == "input":
-        return _bind(goal, attempt, any_order or goal.in_product)
+        return _bind(goal, attempt, any_order or goal.in_matmul)
     here = Goal(
         wanted,
         found,
@@ -96,9 +91,10 @@ def _compare(goal: Goal) -> Outcome:
     if len(wanted.operands) != len(found.operands) or wanted.index != found.index:
         return differ(wanted, f"another kind of {found}")
     if wanted.op in ELEMENTWISE:
-        return _other_params(goal, _COVERED) or _elementwise(goal)
-    if wanted.op in _REDUCTIONS or wanted.op == "dot_general":
-        return _other_params(goal, _COVERED) or _contraction(goal)
+        covered = _TYPES | {"y"} if wanted.op == "pow" else _TYPES
+        return _other_params(goal, covered) or _elementwise(goal)
+    if wanted.op in _IN_ANY_ORDER:
+        return _other_params(goal, _TYPES | _AXES) or _contraction(goal)
     return _as_written(goal)
 
 
@@ -133,7 +129,7 @@ def _contraction(goal: Goal) -> Outcome:
     """A reduction or a matrix product, whose summed axes get new labels."""
     wanted, found = goal.wanted, goal.found
     first = 1 + max(_present((*goal.wanted_labels, *goal.found_labels)), default=-1)
-    sizes, their_sizes = _summed_sizes(wanted), _summed_sizes(found)
+    sizes, their_sizes = (list(_summed(term).values()) for term in (wanted, found))
     if len(sizes) != len(their_sizes):
         return differ(f"{wanted} over axes of sizes {sizes}", their_sizes)
     ours = _operand_labels(wanted, goal.wanted_labels, range(first, first + len(sizes)))
@@ -148,28 +144,37 @@ def _contraction(goal: Goal) -> Outcome:
 
 
 def _commutes(term: Term) -> bool:
-    precision = _params(term).get("precision")
+    precision = term.eqn.params.get("precision") if term.eqn else None
     is_even = precision is None or (isinstance(precision, tuple) and precision[0] == precision[1])
     return term.op == "dot_general" and is_even
 
 
-def _summed_sizes(term: Term) -> list[Any]:
-    params, shape = _params(term), term.operands[0].shape
-    axes = params["dimension_numbers"][0][0] if term.op == "dot_general" else params["axes"]
-    return [shape[axis] for axis in axes if shape[axis] != 1]
+def _axis_uses(term: Term) -> Sequence[Sequence[AxisUse]]:
+    """As `axis_map`, with the axes of a reduction numbered like those of a matmul."""
+    operands = (axis_map(term.eqn) if term.eqn else None) or ()
+    return [
+        [use._replace(pair=a) if use.fate is Fate.REDUCED else use for a, use in enumerate(uses)]
+        for uses in operands
+    ]
+
+
+def _summed(term: Term) -> dict[int, Any]:
+    """The size of each summed axis by its number, without those of size one."""
+    pairs = zip(_axis_uses(term)[0], term.operands[0].shape, strict=True)
+    return dict(sorted((use.pair, n) for use, n in pairs if use.pair is not None and n != 1))
 
 
 def _operand_labels(term: Term, labels: Axes, new: Sequence[int]) -> list[tuple[Term, Axes]]:
-    params = _params(term)
-    summed, batched = params.get("dimension_numbers") or ([params["axes"]], [()])
-    free = iter(labels[len(batched[0]) :])
-    result = []
-    for operand, its_summed, its_batched in zip(term.operands, summed, batched, strict=True):
-        known = dict(zip(its_batched, labels, strict=False)) | dict.fromkeys(its_summed)
-        known.update(zip((a for a in its_summed if operand.shape[a] != 1), new, strict=True))
-        axes = range(len(operand.shape))
-        result.append((operand, tuple(known[a] if a in known else next(free) for a in axes)))
-    return result
+    summed: dict[int | None, int] = dict(zip(_summed(term), new, strict=True))
+    return [
+        (
+            x,
+            tuple(
+                summed.get(use.pair) if use.result is None else labels[use.result] for use in uses
+            ),
+        )
+        for x, uses in zip(term.operands, _axis_uses(term), strict=True)
+    ]
 
 
 def _as_written(goal: Goal) -> Outcome:
@@ -207,10 +212,6 @@ def _keep(labels: Axes, shape: tuple[Any, ...]) -> Axes:
 
 def _present(axes: Axes) -> list[int]:
     return [axis for axis in axes if axis is not None]
-
-
-def _params(term: Term) -> dict[str, Any]:
-    return term.eqn.params if term.eqn else {}
 
 
 def argument_goals(attempt: Attempt) -> Iterator[Goal]:

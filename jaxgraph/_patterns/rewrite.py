@@ -6,18 +6,17 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 
-from jaxgraph._compose import ENGINES, Reach
+from jaxgraph._compose import ENGINES
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import primal_of
 
-from .level import Level
 from .match import with_derivatives_of
 from .matcher import Matcher
-from .pattern import Pattern
+from .pattern import Pattern, reach
+from .space import SearchSpace
 
 _SCOPE = "rewritten_by_rule_"
 Replacements = dict[Region, Callable[..., Any]]
@@ -76,10 +75,13 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
             )
 
     others = ("attention", "bfloat16", "channels_last", "rematerialize")
+    patterns = [rule._pattern for rule in rules]
 
-    @Reach("rewrite", "jg.rewrite", precedes=(*others, *ENGINES), enters=(*others, "place"))
+    @reach(
+        "rewrite", "jg.rewrite", patterns, precedes=(*others, *ENGINES), enters=(*others, "place")
+    )
     def rewrite_pass(graph: Graph) -> Graph:
-        matchers = [Matcher(rule._pattern) for rule in rules]
+        matchers = list(map(Matcher, patterns))
         graph = _Rewriter(rules, matchers, graph, None).run(graph)
         return graph.with_notes(*(n for m in matchers for n in m.findings.notes("fired", graph)))
 
@@ -111,17 +113,17 @@ class _Rewriter:
         return graph.replace(self._inside_wrappers(graph))
 
     def _round(self, graph: Graph) -> Iterator[tuple[Region, Callable[..., Any]]]:
-        level = Level(graph)
+        space = SearchSpace(graph)
         for number, (rule, matcher) in enumerate(zip(self._rules, self._matchers, strict=True)):
             scope = f"{_SCOPE}{number}_{rule.name}"
-            for match in matcher.matches(level, partial(self._loops, scope)):
+            for match in matcher.matches(space, partial(self._loops, scope)):
                 matcher.findings.fire(match, self._in_wrapper or match.keeps_derivatives)
                 region = graph.region(match.nodes)
                 history = {scope}.union(*map(self._history, match.nodes))
                 new = history - _scopes(match.nodes[0])  # The rest come with its source line.
                 yield region, partial(_under, new, match.stand_in(rule._replacement, region))
         for node in graph.nodes:
-            for body in () if node in level.taken else node.bodies:
+            for body in () if node in space.taken else node.bodies:
                 yield from self._round(body)
 
     def _inside_wrappers(self, graph: Graph) -> Replacements:
@@ -132,8 +134,7 @@ class _Rewriter:
                 new = _Rewriter(self._rules, self._matchers, old, self._history(node)).run(old)
                 if new is not old:
                     region = graph.region([node])
-                    call = partial(_call_instead, new, node, region)
-                    replacements[region] = with_derivatives_of(region, call)
+                    replacements[region] = with_derivatives_of(region, _with_body(region, new))
         return replacements
 
     def _history(self, node: Node) -> set[str]:
@@ -158,9 +159,6 @@ def _under(scopes: set[str], function: Callable[..., Any], *inputs: Any) -> Any:
         return function(*inputs)
 
 
-def _call_instead(body: Graph, node: Node, region: Region, *inputs: Any) -> list[Any]:
-    """Run `body` on the node's operands, given the slots of the region that holds the node."""
-    given = dict(zip(region.inputs, inputs, strict=True))
-    results = body(*(v.val if isinstance(v, Literal) else given[v] for v in node.inputs))
-    by_value = dict(zip(node.outputs, results, strict=True))
-    return [by_value[value] for value in region.outputs]
+def _with_body(region: Region, body: Graph) -> Callable[..., Any]:
+    """The region of one wrapper, with `body` in that wrapper's place."""
+    return lambda *inputs: region._run(inputs, lambda _, operands: body(*operands))

@@ -1,4 +1,4 @@
-"""Backtracking over the ways to pair a pattern's terms with a graph's."""
+"""Backtracking over the ways to pair a pattern's terms with a graph's, and the loose pairing."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .terms import Axes, Term
+import numpy as np
 
-COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne", "dot_general"})
+from jaxgraph._primitives import COMMUTATIVE
+
+from .terms import Axes, Term, core
+
 # Each commutative operation doubles the ways, so a search needs an end.
 MAX_STEPS = 20_000
 
@@ -20,7 +23,7 @@ class Goal(NamedTuple):
     found: Term
     wanted_labels: Axes = ()
     found_labels: Axes = ()
-    in_product: bool = False
+    in_matmul: bool = False
     """They are operands of a matrix product."""
     opened: bool = False
     """One of them was reached by looking inside a wrapper."""
@@ -77,3 +80,36 @@ def solve(
 
 def differ(wanted: object, found: object) -> str:
     return f"the pattern has {wanted}, and the graph has {found}"
+
+
+def outline_step(literal: bool) -> Callable[[Goal, Attempt], Outcome]:
+    """Compares operations only, whatever their shapes, dtypes and parameters.
+
+    It only suggests what the arguments might be. `proof` decides.
+    """
+
+    def step(goal: Goal, attempt: Attempt) -> Outcome:
+        wanted, found = core(goal.wanted, literal), core(goal.found, literal)
+        if not wanted.varies:
+            return differ(wanted, found) if found.varies else MET
+        if wanted.op == "input":
+            return attempt.bind(wanted, "scalar" if found.op == "scalar" else found)
+        ways = []
+        if wanted.op == found.op and len(wanted.operands) == len(found.operands):
+            in_matmul = wanted.op == "dot_general"
+            commutes = in_matmul or wanted.op in COMMUTATIVE
+            for order in (found.operands, found.operands[::-1])[: 1 + commutes]:
+                pairs = zip(wanted.operands, order, strict=True)
+                ways.append([Goal(a, b, in_matmul=in_matmul, reader=found) for a, b in pairs])
+        if found.inside:
+            ways.append([Goal(wanted, found.inside, reader=found)])
+        elif wanted.inside:
+            ways.append([goal._replace(wanted=wanted.inside)])
+        elif wanted.op == "ne" and goal.found.dtype == np.bool_:
+            # A mask that was traced as a float is compared with zero first.
+            ways.append([goal._replace(wanted=wanted.operands[0])])
+        if not ways and wanted.op == found.op:
+            return differ(f"{wanted} of {len(wanted.operands)} operands", len(found.operands))
+        return ways or differ(wanted, found)
+
+    return step

@@ -1,36 +1,36 @@
-"""A reading of one level of a graph in which different spellings of one thing look alike."""
+"""A reading of a graph or body in which different spellings of one thing look alike."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgraph._analysis.folding import apart, fold
 from jaxgraph._core import Graph, Node
-from jaxgraph._jax.calls import is_plain_jit
+from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.subjaxprs import primal_of
-from jaxgraph._jax.types import Value, aval_of
+from jaxgraph._jax.types import Value, aval_of, shape_of
+from jaxgraph._primitives import IDENTITIES, VIEWS, Fate, axis_map
 
 Axes = tuple[int | None, ...]
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
-# NumPy rounds these as XLA does.
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "sqrt": np.sqrt,
-}
+_SYNONYMS = {**_MIRRORED, "add_any": "add", "square": "pow", "integer_pow": "pow"}
+# A match that saw through the last two would lose what they tell a derivative or a checkpoint.
+_MAY_BE_VIEWS = (VIEWS | IDENTITIES | {"broadcast_in_dim"}) - {"stop_gradient", "name"}
+# Whether a pattern has these depends on the types that it is traced with.
+_INCIDENTAL = frozenset({"view", "convert_element_type", "reshape"})
+# Every device rounds these alike.
+_EXACT = frozenset({"add", "sub", "mul", "div", "neg", "sqrt"})
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -80,22 +80,64 @@ def own_axes(shape: Sequence[Any]) -> Axes:
     return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
 
 
-class Terms:
-    """The term for each value of a level. With `literal`, views and wrappers are operations."""
+def spelling(eqn: JaxprEqn) -> str:
+    """One name for all the primitives that a match takes for each other."""
+    return _SYNONYMS.get(eqn.primitive.name, eqn.primitive.name)
 
-    def __init__(self, level: Graph, literal: bool) -> None:
+
+def descent(term: Term, literal: bool = False) -> Iterator[Term]:
+    """The term, and those below it down to the first that computes something."""
+    while term.op in _INCIDENTAL and not literal:
+        yield term
+        term = term.operands[0]
+    yield term
+
+
+def core(term: Term, literal: bool = False) -> Term:
+    while term.op in _INCIDENTAL and not literal:
+        term = term.operands[0]
+    return term
+
+
+def is_step(term: Term, literal: bool) -> bool:
+    """Whether it computes something itself."""
+    return core(term, literal) is term and not term.inside
+
+
+def root_op(term: Term, literal: bool) -> str:
+    """What a term is indexed by."""
+    term = core(term, literal)
+    while term.inside:
+        term = core(term.inside)
+    return term.op
+
+
+def ancestors(terms: Sequence[Term]) -> Iterator[Term]:
+    """These terms and all that they are computed from, the nearest first."""
+    queue, seen = list(terms), set(terms)
+    for term in queue:
+        yield term
+        for operand in (*term.operands, term.inside):
+            if operand and operand not in seen:
+                seen.add(operand)
+                queue.append(operand)
+
+
+class Terms:
+    """The term for each value of a graph. With `literal`, views and wrappers are operations."""
+
+    def __init__(self, graph: Graph, literal: bool) -> None:
         self._literal = literal
         self._all: list[Term] = []
-        self.of: dict[Var, Term] = {}
-        for value in (*level.inputs, *level._closed_over):
-            self.of[value] = term = _leaf(value, level._fixed.get(value))
+        self._folded: dict[Hashable, Any] = {}
+        self.inputs = [_leaf(value, graph._fixed.get(value)) for value in graph.inputs]
+        values = self._run(graph, self.inputs, None)
+        results = (value for node in graph.nodes for value in node.eqn.outvars)
+        defined = (*graph.inputs, *graph._closed_over, *results)
+        self.of: dict[Var, Term] = {value: values[value] for value in defined}
+        for value, term in self.of.items():
             term.value = value
-        for node in level.nodes:
-            results = self._apply(node.eqn, _read(node.eqn.invars, self.of), node)
-            for value, term in zip(node.eqn.outvars, results, strict=True):
-                self.of[value], term.value = term, value
-        self.inputs = _read(level.inputs, self.of)
-        self.outputs = _read(level.outputs, self.of)
+        self.outputs = _terms(graph.outputs, values.read(graph.outputs))
 
     @cached_property
     def users(self) -> dict[Term, list[Term]]:
@@ -105,43 +147,70 @@ class Terms:
                 users[operand].append(term)
         return users
 
-    def _inline(self, closed: ClosedJaxpr, operands: Sequence[Term], node: Node) -> list[Term]:
-        jaxpr = closed.jaxpr
-        known = dict(zip(jaxpr.invars, operands, strict=True))
-        known |= {v: _leaf(v, x) for v, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-        for eqn in jaxpr.eqns:
-            inputs = _read(eqn.invars, known)
-            if is_plain_jit(eqn):
-                results = self._inline(eqn.params["jaxpr"], inputs, node)
-            else:
-                results = self._apply(eqn, inputs, node)
-            known.update(zip(eqn.outvars, results, strict=True))
-        return _read(jaxpr.outvars, known)
+    def _run(self, graph: Graph, inputs: Sequence[Term], wrapper: Node | None) -> Values:
+        values = Values((v, _leaf(v, graph._fixed.get(v))) for v in graph._closed_over)
+        values.write(graph.inputs, inputs)
+        return values.run(graph.nodes, partial(self._apply, wrapper))
 
-    def _apply(self, eqn: JaxprEqn, operands: list[Term], node: Node) -> list[Term]:
+    def _apply(self, wrapper: Node | None, node: Node, given: list[Any]) -> list[Term]:
+        eqn, owner, operands = node.eqn, wrapper or node, tuple(_terms(node.eqn.invars, given))
         varies = bool(eqn.effects) or any(term.varies for term in operands)
-        name, inputs = eqn.primitive.name, tuple(operands)
         results = [
-            Term(name, *_type(value), inputs, eqn, index, node, varies=varies)
+            Term(node.op, *_type(value), operands, eqn, index, owner, varies=varies)
             for index, value in enumerate(eqn.outvars)
         ]
         if not (self._literal or eqn.effects):
             if (primal := primal_of(eqn)) is not None:
-                for term, inside in zip(results, self._inline(primal, inputs, node), strict=True):
+                body = Graph.from_jaxpr(primal)
+                passed = self._run(body, operands, owner).read(body.outputs)
+                for term, inside in zip(results, _terms(body.outputs, passed), strict=True):
                     term.inside = inside
             elif len(results) == 1:
-                _respell(results[0], eqn)
+                self._respell(results[0], node)
         self._all += results
         return results
 
+    def _respell(self, term: Term, node: Node) -> None:
+        operands, term.op = term.operands, spelling(node.eqn)
+        if (view := _as_view(term, node.eqn)) is not None:
+            source, axes = view
+            term.op, term.operands, term.base = "view", (source,), source.base
+            term.axes = tuple(None if axis is None else source.axes[axis] for axis in axes)
+        elif not term.varies and (scalar := self._scalar(term, node)) is not None:
+            term.op, term.constant = "scalar", scalar
+        elif node.op in _MIRRORED:
+            term.operands = operands[::-1]
+        elif node.op in ("square", "integer_pow"):
+            power = np.int32(node.params.get("y", 2))
+            exponent = Term("scalar", (), power.dtype, constant=power, varies=False)
+            term.operands = operands[0], exponent
+        elif node.op == "stop_gradient" and operands[0].base.op == "reduce_max":
+            # The shift in a softmax is stopped by some authors and some versions of JAX.
+            term.inside = operands[0]
+
+    def _scalar(self, term: Term, node: Node) -> Any:
+        """Its value, if it is a cast of a scalar or arithmetic on floating ones."""
+        scalars = [x.base.constant for x in term.operands if x.base.op == "scalar"]
+        if not scalars or len(scalars) < len(term.operands):
+            return None
+        is_float = jnp.issubdtype(term.dtype, np.floating)
+        is_cast = node.op == "convert_element_type" and np.isrealobj(scalars[0])
+        if not (is_cast or (is_float and node.op in _EXACT)):
+            return None
+        key = (node.op, term.dtype, *((x.dtype, x.tobytes()) for x in scalars))
+        if key not in self._folded:
+            arrays = list(map(np.asarray, scalars))
+            self._folded[key] = apart(lambda: np.asarray(fold(node, arrays)[0])[()])
+        return self._folded[key] if is_float or self._folded[key] == scalars[0] else None
+
 
 def _type(value: Value) -> tuple[tuple[Any, ...], Any]:
-    aval = aval_of(value)
-    return getattr(aval, "shape", ()), getattr(aval, "dtype", None)
+    return shape_of(value), getattr(aval_of(value), "dtype", None)
 
 
-def _read(values: Sequence[Value], known: dict[Var, Term]) -> list[Term]:
-    return [_leaf(v, v.val) if isinstance(v, Literal) else known[v] for v in values]
+def _terms(values: Sequence[Value], given: Sequence[Any]) -> list[Term]:
+    pairs = zip(values, given, strict=True)
+    return [_leaf(value, x) if isinstance(value, Literal) else x for value, x in pairs]
 
 
 def _leaf(value: Value, constant: Any) -> Term:
@@ -155,62 +224,19 @@ def _leaf(value: Value, constant: Any) -> Term:
     return Term("scalar", shape, dtype, constant=scalar, varies=False)
 
 
-def _respell(term: Term, eqn: JaxprEqn) -> None:
-    op, operands = term.op, term.operands
-    if (view := _as_view(term, eqn)) is not None:
-        source, axes = view
-        term.op, term.operands, term.base = "view", (source,), source.base
-        term.axes = tuple(None if axis is None else source.axes[axis] for axis in axes)
-    elif not term.varies and (scalar := _fold(term)) is not None:
-        term.op, term.constant = "scalar", scalar
-    elif op in _MIRRORED:
-        term.op, term.operands = _MIRRORED[op], operands[::-1]
-    elif op == "add_any":
-        term.op = "add"
-    elif op in ("square", "integer_pow"):
-        power = np.int32(eqn.params.get("y", 2))
-        exponent = Term("scalar", (), power.dtype, constant=power, varies=False)
-        term.op, term.operands = "pow", (operands[0], exponent)
-    elif op == "stop_gradient" and operands[0].base.op == "reduce_max":
-        # The shift in a softmax is stopped by some authors and some versions of JAX.
-        term.inside = operands[0]
-
-
 def _as_view(term: Term, eqn: JaxprEqn) -> tuple[Term, Axes] | None:
     """The operand whose elements it only rearranges, and that operand's axis behind each axis."""
-    params, shape = eqn.params, term.shape
+    shape = term.shape
     if term.op == "max":  # as in jnp.max(initial=-inf)
         for floor, other in (term.operands, term.operands[::-1]):
             if floor.base.op == "scalar" and floor.base.constant == -np.inf:
                 return (other, own_axes(shape)) if other.shape == shape else None
-    if len(term.operands) != 1 or 0 in shape or params.get("sharding") is not None:
+    if term.op not in _MAY_BE_VIEWS or len(term.operands) != 1:
         return None
     (source,) = term.operands
-    match term.op:
-        case "transpose":
-            return source, tuple(map(int, params["permutation"]))
-        case "broadcast_in_dim":
-            behind = {int(to): axis for axis, to in enumerate(params["broadcast_dimensions"])}
-            return source, tuple(map(behind.get, range(len(shape))))
-        case "reshape" | "squeeze" | "copy" | "pvary" | "convert_element_type":
-            kept = [axis for axis, size in enumerate(source.shape) if size != 1]
-            same = [source.shape[axis] for axis in kept] == [size for size in shape if size != 1]
-            transposes = term.op == "reshape" and params["dimensions"] is not None
-            if same and source.dtype == term.dtype and not transposes:
-                return source, tuple(None if size == 1 else kept.pop(0) for size in shape)
-    return None
-
-
-def _fold(term: Term) -> Any:
-    bases = [operand.base for operand in term.operands]
-    if not (bases and all(base.op == "scalar" for base in bases)):
+    if 0 in shape or source.dtype != term.dtype or eqn.params.get("sharding") is not None:
         return None
-    scalars = [base.constant for base in bases]
-    is_float = jnp.issubdtype(term.dtype, np.floating)
-    with np.errstate(all="ignore"):
-        if term.op == "convert_element_type" and np.isrealobj(scalars[0]):
-            converted = np.asarray(scalars[0]).astype(term.dtype)[()]
-            return converted if is_float or converted == scalars[0] else None
-        if is_float and term.op in _FOLDS and all(base.dtype == term.dtype for base in bases):
-            return _FOLDS[term.op](*scalars)
-    return None
+    if not (uses := axis_map(eqn)) or any(use.fate is Fate.MIXED for use in uses[0]):
+        return None
+    behind = {use.result: axis for axis, use in enumerate(uses[0]) if use.fate is Fate.KEPT}
+    return source, tuple(map(behind.get, range(len(shape))))

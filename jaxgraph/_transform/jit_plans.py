@@ -27,7 +27,7 @@ class JitPlanCache(PlanCache):
         arrays, structure = jax.tree.flatten(dynamic)
         fixed = tuple((place, type(x), x) for place, x in static.items())
         try:
-            key = (jit_context(), structure, fixed, tuple(map(jax.typeof, arrays)))
+            key: Any = (jit_context(), structure, fixed, tuple(map(jax.typeof, arrays)))
             hash(fixed)
         except TypeError:
             self.fn(*args, **kwargs)  # The jit's own error names the argument and the cure.

@@ -136,6 +136,7 @@ def test_refs_as_arguments_and_closed_over():
 
     for dedup in (True, False):
         fast = jg.optimize_for(fn, partition.Backend("all", lambda node: True), dedup)
+        assert fast.graph(X, jax.new_ref(X)).regions
         jg.verify(fn, fast, X, jax.new_ref(X))
     assert counter[...] == 4
 
@@ -147,9 +148,13 @@ def test_inside_shard_map():
     mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,))
     sharded = jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
     lowered = partition.Backend("all", lambda node: True, lower=lambda region: region)
+    uses = (lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(lambda x: f(x).sum())))
+    expected = [use(sharded(fn))(X) for use in (jax.jit, *uses[1:])]
+    graphs = []
     for fast in (counted(fn)[0], jg.optimize_for(fn, lowered)):
-        for use in (lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(lambda x: f(x).sum()))):
-            jg.verify(use(sharded(fn)), use(sharded(fast)), X)
+        jax.eval_shape(sharded(lambda x, fast=fast: graphs.append(fast.graph(x)) or x), X)
+        assert graphs.pop().regions
+        jg.verify(lambda: expected, lambda fast=fast: [use(sharded(fast))(X) for use in uses])
 
 
 def test_explicit_sharding_is_kept():

@@ -299,14 +299,12 @@ def test_a_parameter_that_is_zero_has_a_sign():
     assert "fill_value=-0.0" in miss(take(-0.0), same(take(0.0)), X)
 
 
-def test_a_miss_names_what_it_cannot_look_inside():
-    mesh, spec = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
-    sharded = jax.shard_map(jnp.tanh, mesh=mesh, in_specs=spec, out_specs=spec)
-    assert "does not look inside shard_map" in miss(sharded, same(jnp.tanh), X)
-    graph = partition.split(partition.Backend("own", partition.by_op("tanh")))(
-        jg.trace(jnp.tanh, X)
-    )
-    assert "does not look inside own_0" in jg.rewrite(same(jnp.tanh))(graph).report()
+def test_a_parameter_of_an_elementwise_operation_counts_in_any_pattern():
+    def powers(n):
+        return lambda x: (x.T, x**n)
+
+    check(powers(2), same(powers(2)), X)
+    assert "y=3" in miss(powers(2), same(powers(3)), X)
 
 
 def test_a_miss_in_the_other_operand_of_the_next_operation():

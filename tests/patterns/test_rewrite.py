@@ -126,6 +126,27 @@ def test_kept_derivatives_serve_jvp_hessian_and_vmap():
     jg.verify(*(jax.jit(jax.vmap(jax.hessian(f))) for f in (fn, new_fn)), X)
 
 
+def test_a_batch_runs_the_replacement_and_differentiates_the_original():
+    def fn(x, y):
+        return straight_through(jnp.round)(x) * y, -y
+
+    rule = jg.Rule("swap", lambda x, y: (jnp.round(x) * y, -y), lambda x, y: (x + y, y * x))
+    new_fn = jax.vmap(jg.transform(fn, jg.rewrite(rule)), (1, None))
+    jg.verify(lambda x, y: (x.T + y, x.T * y), jax.jit(new_fn), X, X[0])
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda *args: sum(y.sum() for y in f(*args)), (0, 1)))
+
+    jg.verify(gradient(jax.vmap(fn, (1, None))), gradient(new_fn), X, X[0])
+
+
+def test_a_later_rule_matches_inside_a_replacement_with_kept_derivatives():
+    steps = [jg.Rule("first", jnp.round, jnp.sin), jg.Rule("second", jnp.sin, jnp.cos)]
+    new_fn = jg.transform(straight_through(jnp.round), *map(jg.rewrite, steps))
+    np.testing.assert_allclose(new_fn(X), np.cos(X), 1e-5)
+    assert jax.jit(jax.grad(jax.checkpoint(new_fn)))(0.3) == 1
+
+
 def test_a_wrapper_around_an_argument_stays():
     graph = check(lambda x: jnp.sin(scale_gradient(-1.0)(x)), same(jnp.sin), X)
     assert ops(graph) == ["custom_vjp_call", "sin"]
@@ -152,6 +173,8 @@ def test_a_wrapper_with_an_effect_is_left_alone():
 def test_awkward_programs(name):
     rules = [jg.Rule(f.__name__, f, f) for f in (jnp.multiply, jnp.add, jnp.sin, jnp.maximum)]
     conformance.check(name, lambda fn: jg.transform(fn, jg.rewrite(*rules)))
+    fn, args, _ = conformance.BUILDERS[name]()
+    assert any(firings(jg.rewrite(*rules)(jg.trace(fn, *args)), rule.name) for rule in rules)
 
 
 def block(x, w):

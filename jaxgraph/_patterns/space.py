@@ -1,42 +1,33 @@
-"""One level of a graph, indexed for matching, with the nodes that matches have taken."""
+"""A graph or body, indexed for matching, with the nodes that matches have taken."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
+from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
 from jaxgraph._core.contraction import Contraction, Refused
 from jaxgraph._core.order import describe_path
-from jaxgraph._jax.equations import is_ordered
+from jaxgraph._jax.types import variables
 
-from .outline import root_op
-from .terms import Term, Terms
+from .terms import Term, Terms, root_op
 
 
-class Level:
+class SearchSpace:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.index = graph, index(graph)
         self.taken: dict[Node, str] = {}
         """The label of the pattern that has each node."""
-        self.position = {node: position for position, node in enumerate(graph.nodes)}
-        self._results = {value for value in graph.outputs if not isinstance(value, Literal)}
-        self._readers: dict[Var, list[Node]] = defaultdict(list)
-        self.live: set[Node] = set()
-        for node in reversed(graph.nodes):
-            if is_ordered(node.eqn) or any(self._is_needed(value) for value in node.eqn.outvars):
-                self.live.add(node)
-            for value in dict.fromkeys(_variables(node)):
-                self._readers[value].append(node)
-        self._indexes: dict[bool, tuple[Terms, dict[str, list[Term]]]] = {}
+        self._readings: dict[bool, tuple[Terms, dict[str, list[Term]]]] = {}
 
     def terms(self, literal: bool) -> Terms:
-        return self._index(literal)[0]
+        return self._reading(literal)[0]
 
     def roots(self, op: str, literal: bool) -> list[Term]:
         """The values that this operation gives, in order."""
-        return self._index(literal)[1].get(op, [])
+        return self._reading(literal)[1].get(op, [])
 
     def enclose(
         self, terms: Terms, matched: Iterable[Node], roots: Collection[Term], kept: Collection[Term]
@@ -48,7 +39,7 @@ class Level:
         nodes = list(dict.fromkeys(matched))
         inside = set(nodes)
         for node in nodes:
-            for term in map(terms.of.__getitem__, _variables(node)):
+            for term in map(terms.of.__getitem__, variables(node.eqn.invars)):
                 helper = term.node
                 if helper is None or helper in inside or helper.region or term in kept:
                     continue
@@ -59,23 +50,24 @@ class Level:
         results = {term.value for term in roots}
         for node in nodes:
             for value in (value for value in node.eqn.outvars if value not in results):
-                readers = [reader for reader in self._readers[value] if reader not in inside]
+                readers = [reader for reader in self.index.users(value) if reader not in inside]
                 if self._is_needed(value, inside):
-                    user = next((f"by {x}" for x in readers if x in self.live), "as an output")
+                    live = (f"by {x}" for x in readers if x in self.index.live)
+                    user = next(live, "as an output")
                     return f"the result of {node} is also needed outside the match, {user}"
                 inside.update(readers)
                 nodes += readers
         for term in kept:
             if term.node in inside:
                 return f"the result of {term.node} is both inside the match and an argument of it"
-        return sorted(nodes, key=self.position.__getitem__)
+        return sorted(nodes, key=self.index.positions.__getitem__)
 
     def take(self, nodes: list[Node], label: str) -> str | None:
         """Claim the nodes, or say why not."""
         for node in nodes:
             if node in self.taken:
                 return f"{self.taken[node]} has already taken {node}"
-        group = [self.position[node] for node in nodes]
+        group = [self.index.positions[node] for node in nodes]
         members = set(group)
         # If every path leads to the last node, taking them as one makes no new dependency.
         if not all((x := self._followers[p]) and members.issuperset(x) for p in group[:-1]):
@@ -87,19 +79,20 @@ class Level:
         self.taken |= dict.fromkeys(nodes, label)
         return None
 
-    def _is_needed(self, value: Var, inside: Collection[Node] = ()) -> bool:
-        return value in self._results or any(
-            reader in self.live and reader not in inside for reader in self._readers[value]
+    def _is_needed(self, value: Var, inside: set[Node]) -> bool:
+        live = self.index.live
+        return value in self.index.returned or any(
+            reader in live and reader not in inside for reader in self.index.users(value)
         )
 
-    def _index(self, literal: bool) -> tuple[Terms, dict[str, list[Term]]]:
-        if literal not in self._indexes:
+    def _reading(self, literal: bool) -> tuple[Terms, dict[str, list[Term]]]:
+        if literal not in self._readings:
             terms, by_op = Terms(self.graph, literal), defaultdict(list)
             for term in terms.of.values():
                 if term.node:
                     by_op[root_op(term, literal)].append(term)
-            self._indexes[literal] = terms, by_op
-        return self._indexes[literal]
+            self._readings[literal] = terms, by_op
+        return self._readings[literal]
 
     @cached_property
     def _followers(self) -> list[list[int]]:
@@ -112,7 +105,3 @@ class Level:
     @cached_property
     def _contraction(self) -> Contraction:
         return Contraction(self.graph._predecessors)
-
-
-def _variables(node: Node) -> list[Var]:
-    return [value for value in node.eqn.invars if not isinstance(value, Literal)]
