@@ -47,7 +47,7 @@ def place(groups: Mapping[str, Device]) -> Pass:
             f"place at {short(current_line())} got {groups!r}. Give a dict from each ctx_group to "
             "one device, such as {'encoder': jax.devices()[0]}."
         )
-    groups = dict(groups)
+    groups = _DeviceGroups(groups)
 
     @Reach("place", "passes.place", precedes=_GROUP_BLIND)
     def place_pass(graph: Graph) -> Graph:
@@ -70,6 +70,21 @@ def place(groups: Mapping[str, Device]) -> Pass:
         return dataclasses.replace(graph, _not_traceable=_UNDER_JIT).with_notes(*notes)
 
     return place_pass
+
+
+class _DeviceGroups(dict[str, Device]):
+    """A device cannot be pickled, so it is stored as its platform and number."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_devices, ({name: (d.platform, d.id) for name, d in self.items()},)
+
+
+def _find_devices(stored: Mapping[str, tuple[str, int]]) -> _DeviceGroups:
+    platforms = {platform for platform, _ in stored.values()}
+    present = {(d.platform, d.id): d for platform in platforms for d in jax.devices(platform)}
+    if missing := set(stored.values()) - present.keys():
+        raise GraphError(f"This pickle places nodes on {sorted(missing)}, which JAX lacks here.")
+    return _DeviceGroups({name: present[key] for name, key in stored.items()})
 
 
 def place_arguments(placed: Transformed[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

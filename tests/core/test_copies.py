@@ -59,9 +59,7 @@ def outline(graph):
 
 
 @pytest.mark.parametrize("name", PASSES)
-def test_cloudpickle_keeps_the_passes_and_drops_the_plans(name, request):
-    if name == "place":
-        request.applymarker(pytest.mark.xfail(raises=TypeError, reason="Devices do not pickle."))
+def test_cloudpickle_keeps_the_passes_and_drops_the_plans(name):
     fast = jg.transform(model, PASSES[name]())
     unused, graph = pickled(fast), fast.graph(X)
     assert graph.notes or outline(graph) != outline(jg.trace(model, X))
