@@ -6,6 +6,7 @@ import itertools
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgraph as jg
+from jaxgraph import partition
 from jaxgraph._timing import median_seconds
 
 from . import resident
@@ -122,9 +124,31 @@ def memory(*case: Any) -> list[int]:
     return list(map(int, subprocess.check_output(command, text=True).split()))
 
 
+def print_planning(depth: int = 1000) -> None:
+    """The processor time to trace a stack of layers, and then to plan it."""
+    layers = {
+        "unmasked": (lambda x: jax.nn.softmax(x @ x.mT / DEPTH**0.5) @ x, (DEPTH,)),
+        "causal": (lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True), (HEADS, DEPTH)),
+    }
+    plan = partition.split("attention")
+    for (name, (layer, shape)), tokens in itertools.product(layers.items(), (64, 4096)):
+
+        def stack(x: jax.Array, layer: Callable[[jax.Array], jax.Array] = layer) -> jax.Array:
+            for _ in range(depth):
+                x += layer(x)
+            return x
+
+        start = time.process_time()
+        graph = jg.trace(stack, jax.ShapeDtypeStruct((1, tokens, *shape), jnp.float32))
+        traced = time.process_time()
+        regions = len(plan(graph).regions)
+        seconds = f"trace {traced - start:.1f} s, plan {time.process_time() - traced:.1f} s"
+        print(f"{name:9}{tokens:5} tokens, {regions} regions: {seconds}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("speed", "memory"), default="speed")
+    parser.add_argument("part", nargs="?", choices=("speed", "memory", "planning"), default="speed")
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--sizes", nargs="+", default=["1x4096"], help="each as BATCHxTOKENS")
@@ -136,6 +160,8 @@ def main() -> None:
         name, task, batch, tokens, backend = arguments.child
         return print_peak(prepare(name, task, int(batch), int(tokens), backend))
     print(f"JAX {jax.__version__}")
+    if arguments.part == "planning":
+        return print_planning()
     backends = ("jit", arguments.backend)
     for size, name, task in itertools.product(arguments.sizes, arguments.layers, arguments.tasks):
         case = (name, task, *map(int, size.split("x")))

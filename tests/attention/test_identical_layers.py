@@ -37,9 +37,25 @@ def test_they_are_proved_causal_and_traced_once_and_keep_their_own_scopes(monkey
     assert ["skips most" in note.message for note in graph.notes] == [True] * 3
     assert len(traces) == 1 and len(proofs) == 2  # the fill and the mask
     matmuls = [node for node in jg.trace(graph, X).walk() if node.op == "dot_general"]
-    assert [node.attrs["__depth__"] for node in matmuls] == [0] * 8 + [1] * 8 + [2] * 8
+    assert [node.attrs["depth"] for node in matmuls] == [0] * 8 + [1] * 8 + [2] * 8
     scopes = {str(eqn.source_info.name_stack).split("/")[0] for eqn in equations(graph, X)}
     assert scopes >= {"layer0", "layer1", "layer2"}
+
+
+def test_layers_that_share_a_mask_from_outside_their_scopes(monkeypatch):
+    def model(x):
+        mask = x[:, :1] < x[:, 0]
+        for depth in range(3):
+            with jax.named_scope(f"layer{depth}"):
+                x = masked(x, mask)
+        with jg.annotate(lr_mult=2):
+            return masked(x, mask)
+
+    traces = calls_of(monkeypatch, sharing, "trace_replacement")
+    graph = blocked(model, 2).graph(X)
+    assert len(graph.regions) == 4 and len(traces) == 2
+    comparisons = [node for node in jg.trace(graph, X).walk() if node.op == "lt"]
+    assert [dict(node.attrs) for node in comparisons] == [{}] * 4
 
 
 def test_each_mask_is_proved_by_its_own_values():

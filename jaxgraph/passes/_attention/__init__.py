@@ -128,7 +128,8 @@ class _AttentionPlanner:
 
         kernel = fused and (fused.scale, fused.is_causal)
         plan = tuple(term.dims for term in attention.terms), tuple(loops), skips_keys, kernel
-        return self._replacements.get(region, plan, replacement)
+        scores = [term.node for term in attention.terms if term.node and term.has_scores]
+        return self._replacements.get(region, scores, plan, replacement)
 
     def _for_cudnn(
         self, attention: Attention, region: Region, constants: ConstantTerms

@@ -20,8 +20,8 @@ from jaxgraph._jax.types import dtype_of, shape_of
 from jaxgraph._primitives import ELEMENTWISE, REDUCTIONS, VIEWS, AxisUse, Fate, axis_map
 
 from .axes import Axis, Dims, Role, flat, having, regroup, whole
-from .sharing import structure_of
-from .terms import RowFunction, ScoreTerm, constant, walk
+from .sharing import operation_of
+from .terms import RowFunction, ScoreTerm, TermKind, constant, walk
 
 # Beyond these, an array is an input, which costs memory and nothing else.
 _MAX_DEPTH, _MAX_NARROW_STEPS = 96, 12
@@ -31,8 +31,16 @@ _ROW_FUNCTIONS = (
     RowFunction("logsumexp", lambda axes, x, where=None: jax.nn.logsumexp(x, axes, where=where)),
 )
 
-# The dims of the operands of each call of a row function that has been read.
-ReadCalls: TypeAlias = dict[Hashable, list[Dims] | None]
+_KINDS: dict[str, TermKind] = {
+    **dict.fromkeys([*VIEWS, "broadcast_in_dim"], "view"),
+    **dict.fromkeys(ELEMENTWISE, "map"),
+    **dict.fromkeys(REDUCTIONS, "row"),
+    **dict.fromkeys(["iota", "cumsum"], "count"),  # Keras counts positions by summing ones.
+    "dot_general": "matmul",
+}
+
+# The dims of the operands of each operation that has been read, since layers repeat.
+KnownDims: TypeAlias = dict[Hashable, list[Dims] | None]
 
 
 def weights_dims(matmul: Node, side: int, splits: Mapping[Axis, tuple[Axis, ...]]) -> Dims:
@@ -57,14 +65,14 @@ class TermReader:
         self,
         facts: Index,
         axes: tuple[Axis, ...],
-        calls: ReadCalls,
+        known: KnownDims,
         opaque: Collection[Var] = (),
         *,
         reads_all: bool = False,
     ) -> None:
         self.axes, self.keys = axes, having(Role.KEY, axes)
         self._queries = having(Role.QUERY, axes)
-        self._facts, self._calls, self._opaque, self._reads_all = facts, calls, opaque, reads_all
+        self._facts, self._known, self._opaque, self._reads_all = facts, known, opaque, reads_all
         self._terms: dict[tuple[Var, Dims], ScoreTerm] = {}
 
     def weighted_sum(self, matmul: Node, side: int, dims: Dims) -> ScoreTerm:
@@ -104,33 +112,41 @@ class TermReader:
         return term.node is not None or self.is_wide(term.dims)
 
     def _expand(self, node: Node, dims: Dims, depth: int, narrow: int) -> ScoreTerm | None:
-        def term(kind: Any, sources: Sequence[Dims] | None, **more: Any) -> ScoreTerm | None:
-            if sources is None:
-                return None
+        function = row_function(node)
+        kind: TermKind | None = "row" if function else _KINDS.get(node.op)
+        if kind is None or (sources := self._sources(node, dims)) is None:
+            return None
+        if kind == "matmul":
+            operands = tuple(map(_input, node.inputs, sources))
+            along = tuple(sorted(having(Role.FEATURE, flat(sources[0]))))
+        else:
             pairs = zip(node.inputs, sources, strict=True)
-            operands = tuple(self.read(x, source, depth, narrow) for x, source in pairs)
-            return ScoreTerm(kind, node.outputs[0], dims, node, operands, **more)
+            operands = tuple(self.read(x, to, depth, 0 if function else narrow) for x, to in pairs)
+            along = self.keys if kind == "row" else ()
+        if kind == "count" and operands and constant(operands[0]) is None:
+            return None
+        return ScoreTerm(kind, node.outputs[0], dims, node, operands, along, function)
 
-        op = node.op
-        if op in ELEMENTWISE:
-            return term("map", _operand_dims(node, dims))
-        if op == "reshape":
-            return term("view", self._before_reshape(node, dims))
-        if op in VIEWS or op == "broadcast_in_dim":
-            return term("view", _operand_dims(node, dims))
-        if op in REDUCTIONS:
-            return term("row", self._before_reduction(node, dims), along=self.keys)
-        if op == "iota":
-            return term("count", [])
-        if op == "cumsum":  # Keras counts positions by summing ones.
-            counted = term("count", [dims])
-            return counted if counted and constant(counted.operands[0]) is not None else None
-        if op == "dot_general":
-            return self._scores(node, dims) if self.is_wide(dims) else None
-        if function := row_function(node):
-            narrow = 0
-            return term("row", self._before_call(node, dims), along=self.keys, function=function)
-        return None
+    def _sources(self, node: Node, dims: Dims) -> list[Dims] | None:
+        """The dims of the operands. None if a block cannot compute its own part of the result."""
+        types = [value.aval for value in (*node.eqn.invars, *node.eqn.outvars)]
+        key = operation_of(node.eqn), *types, dims, self.axes
+        if key not in self._known:
+            self._known[key] = None if unusual_shapes(node.eqn) else self._follow(node, dims)
+        return self._known[key]
+
+    def _follow(self, node: Node, dims: Dims) -> list[Dims] | None:
+        match node.op:
+            case "iota" | "cumsum":
+                return [dims] * len(node.inputs)
+            case "reshape":
+                return self._before_reshape(node, dims)
+            case "dot_general":
+                return self._before_scores(node, dims) if self.is_wide(dims) else None
+            case "custom_jvp_call":
+                return self._before_call(node, dims)
+        is_reduction = node.op in REDUCTIONS
+        return self._before_reduction(node, dims) if is_reduction else _operand_dims(node, dims)
 
     def _before_reshape(self, node: Node, dims: Dims) -> list[Dims] | None:
         """`axis_map` loses axes that are split or merged. Their factors can still be followed."""
@@ -148,28 +164,22 @@ class TermReader:
 
     def _before_call(self, node: Node, dims: Dims) -> list[Dims] | None:
         """Its body tells which axis it runs along, and where vmap has put the others."""
-        closed = node.params["call_jaxpr"]
-        jaxpr = closed.jaxpr
-        key = structure_of(jaxpr.eqns, [*jaxpr.invars, *jaxpr.outvars]), self.axes, dims
-        if key not in self._calls:
-            body = Graph.from_jaxpr(closed)
-            reader = TermReader(index(body), self.axes, self._calls, reads_all=True)
-            terms = walk([reader.read(body.outputs[0], dims)])
-            inputs = {(term.value, term.dims) for term in terms if term.kind == "input"}
-            found = dict(inputs)
-            is_read = len(inputs) == len(body.inputs) and found.keys() == set(body.inputs)
-            self._calls[key] = [found[value] for value in body.inputs] if is_read else None
-        return self._calls[key]
+        body = Graph.from_jaxpr(node.params["call_jaxpr"])
+        reader = TermReader(index(body), self.axes, self._known, reads_all=True)
+        terms = walk([reader.read(body.outputs[0], dims)])
+        inputs = {(term.value, term.dims) for term in terms if term.kind == "input"}
+        found = dict(inputs)
+        is_read = len(inputs) == len(body.inputs) and found.keys() == set(body.inputs)
+        return [found[value] for value in body.inputs] if is_read else None
 
-    def _scores(self, node: Node, dims: Dims) -> ScoreTerm | None:
+    def _before_scores(self, node: Node, dims: Dims) -> list[Dims] | None:
         sizes = enumerate(_summed_sizes(node))
         features = tuple(whole(Role.FEATURE, (pair,), size) for pair, size in sizes)
-        sources = _operand_dims(node, dims, features) or ()
+        sources = _operand_dims(node, dims, features)
         everything = {*self.keys, *self._queries}
-        if self._queries and any(everything <= set(flat(source)) for source in sources):
+        if self._queries and any(everything <= set(flat(source)) for source in sources or ()):
             return None  # It mixes arrays of scores, as across heads, and does not make them.
-        operands = tuple(map(_input, node.inputs, sources))
-        return ScoreTerm("matmul", node.outputs[0], dims, node, operands, flat(features))
+        return sources
 
 
 def _input(value: Any, dims: Dims) -> ScoreTerm:
@@ -177,8 +187,7 @@ def _input(value: Any, dims: Dims) -> ScoreTerm:
 
 
 def _is_plain(node: Node) -> bool:
-    is_single = len(node.outputs) == 1 and not (node.eqn.effects or node.region or node.bodies)
-    return is_single and unusual_shapes(node.eqn) is None
+    return len(node.outputs) == 1 and not (node.eqn.effects or node.region or node.bodies)
 
 
 def _uses(node: Node) -> Sequence[Sequence[AxisUse]]:

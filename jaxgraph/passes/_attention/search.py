@@ -16,7 +16,7 @@ from jaxgraph._primitives import CONTRACTIONS, ELEMENTWISE, REDUCTIONS
 from jaxgraph.partition import Decline
 
 from .axes import Axis, Role, SplitAxis, flat, having, regroup
-from .reader import ReadCalls, TermReader, row_function, weights_dims
+from .reader import KnownDims, TermReader, row_function, weights_dims
 from .terms import ScoreTerm, walk
 
 _EXPONENTIALS = ("exp", "exp2")
@@ -53,11 +53,10 @@ class AttentionFinder:
     """Fills `found`, and `declined` with the reason for each matmul that nearly is attention."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
         self.found: list[Attention] = []
         self.declined: dict[Node, str] = {}
         self._facts = index(graph)
-        self._calls: ReadCalls = {}
+        self._known: KnownDims = {}
         # For each value that may hold weights, how many nodes ago its exponential was taken.
         self._age: dict[Var, int] = {}
         for node in self._facts.live:
@@ -98,7 +97,7 @@ class AttentionFinder:
         while True:
             try:
                 dims = weights_dims(matmul, side, splits)
-                reader = TermReader(self._facts, flat(dims), self._calls, opaque)
+                reader = TermReader(self._facts, flat(dims), self._known, opaque)
                 result = reader.weighted_sum(matmul, side, dims)
                 needed = walk([result])
                 statistics = list(self._statistics(reader, needed))

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
-from jax.extend.source_info_util import SourceInfo
+from jax.extend.source_info_util import NameStack, SourceInfo
 
+from jaxgraph._attrs import read_attrs
 from jaxgraph._core import Node, Region
 from jaxgraph._core.replacement import Pretraced, trace_replacement
 from jaxgraph._jax.calls import CallMaker
@@ -19,11 +20,20 @@ from jaxgraph._jax.types import Value
 Bind: TypeAlias = Callable[..., Sequence[Any]]
 
 
-def structure_of(eqns: Iterable[JaxprEqn], values: Iterable[Value]) -> Hashable:
-    """Equal only if the equations do the same, with these values in the same places among them.
+def operation_of(eqn: JaxprEqn) -> Hashable:
+    """Equal only for equations that do the same to their operands.
 
     A custom derivative is known by where its function is defined, which is enough for JAX's own.
     """
+    if eqn.primitive.name != "custom_jvp_call":
+        return eqn.primitive, eqn.ctx, *eqn.params.items()
+    body = eqn.params["call_jaxpr"].jaxpr
+    ends = (*body.invars, *body.outvars)
+    return eqn.ctx, body.debug_info.func_src_info, structure_of(body.eqns, ends)
+
+
+def structure_of(eqns: Iterable[JaxprEqn], values: Iterable[Value]) -> Hashable:
+    """Equal only if the equations do the same, with these values in the same places among them."""
     numbers: dict[Var, int] = {}
 
     def place(value: Value) -> Hashable:
@@ -31,16 +41,7 @@ def structure_of(eqns: Iterable[JaxprEqn], values: Iterable[Value]) -> Hashable:
             return value.aval, np.asarray(value.val).tobytes()
         return numbers.setdefault(value, len(numbers))
 
-    def params(eqn: JaxprEqn) -> Hashable:
-        if eqn.primitive.name != "custom_jvp_call":
-            return tuple(eqn.params.items())
-        body = eqn.params["call_jaxpr"].jaxpr
-        return body.debug_info.func_src_info, structure_of(body.eqns, [*body.invars, *body.outvars])
-
-    steps = tuple(
-        (eqn.primitive, eqn.ctx, params(eqn), *map(place, eqn.invars), *map(place, eqn.outvars))
-        for eqn in eqns
-    )
+    steps = tuple((operation_of(eqn), *map(place, (*eqn.invars, *eqn.outvars))) for eqn in eqns)
     return steps, tuple(map(place, values)), tuple(value.aval for value in numbers)
 
 
@@ -51,31 +52,48 @@ class SharedReplacements:
         self._traced: dict[Hashable, ClosedJaxpr] = {}
 
     def get(
-        self, region: Region, plan: Hashable, make: Callable[[Bind], Callable[..., Any]]
+        self,
+        region: Region,
+        core: Iterable[Node],
+        plan: Hashable,
+        make: Callable[[Bind], Callable[..., Any]],
     ) -> Pretraced:
-        """`make(bind)` gives the replacement. It may depend on the region's nodes and on `plan`."""
+        """`make(bind)` gives the replacement. It may depend on the region's nodes and on `plan`.
+
+        The scopes are those of the `core` nodes, since a mask may be made outside its layer.
+        """
         eqns = [node.eqn for node in region.nodes]
-        stacks = [eqn.source_info.name_stack.stack for eqn in eqns]
-        scopes = map(set, zip(*stacks, strict=False))
-        depth = len(list(itertools.takewhile(lambda names: len(names) == 1, scopes)))
+        scopes, around_all = _common_scopes(core), _common_scopes(region.nodes)
+        if read_attrs([scopes[len(around_all) :]]):  # The other nodes must not inherit these.
+            scopes = around_all
+
+        def own_scopes(eqn: JaxprEqn) -> NameStack:
+            names = eqn.source_info.name_stack
+            is_inside = names.stack[: len(scopes)] == scopes.stack
+            return names[len(scopes if is_inside else around_all) :]
 
         def bind(node: Node, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
-            source = node.eqn.source_info
-            inner = source.replace(name_stack=source.name_stack[depth:])
-            return replay(node.eqn.replace(source_info=inner), operands, **changes)
+            source = node.eqn.source_info.replace(name_stack=own_scopes(node.eqn))
+            return replay(node.eqn.replace(source_info=source), operands, **changes)
 
         # With the line, so that what later passes say of the shared nodes is true of each region.
-        written = region.nodes[-1].source, *(stack[depth:] for stack in stacks)
+        written = region.nodes[-1].source, *(own_scopes(eqn).stack for eqn in eqns)
         key = structure_of(eqns, (*region.inputs, *region.outputs)), written, plan
         if (body := self._traced.get(key)) is None:
             body = self._traced[key] = trace_replacement(region, make(bind))
-        if not depth:
+        if not scopes:
             return Pretraced(body)
         inputs, outputs = ([Var(aval) for aval in x] for x in (body.in_avals, body.out_avals))
         call = self._calls.call("attention", body, inputs, outputs)
-        outer = SourceInfo(None, eqns[0].source_info.name_stack[:depth])
-        return Pretraced(assemble({}, inputs, [call.replace(source_info=outer)], outputs))
+        call = call.replace(source_info=SourceInfo(None, scopes))
+        return Pretraced(assemble({}, inputs, [call], outputs))
 
     @cached_property
     def _calls(self) -> CallMaker:
         return CallMaker()
+
+
+def _common_scopes(nodes: Iterable[Node]) -> NameStack:
+    stacks = (node.eqn.source_info.name_stack.stack for node in nodes)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*stacks, strict=False))
+    return NameStack(tuple(names[0] for names in shared))

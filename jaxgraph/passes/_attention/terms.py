@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxgraph._analysis import Index
 from jaxgraph._analysis.softmax import is_float_cast, match_softmax
 from jaxgraph._core import Node
 
 from .axes import Axis, Dims
+
+TermKind: TypeAlias = Literal["input", "literal", "count", "view", "map", "row", "matmul"]
 
 
 class RowFunction(NamedTuple):
@@ -23,7 +25,7 @@ class RowFunction(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class ScoreTerm:
-    kind: Literal["input", "literal", "count", "view", "map", "row", "matmul"]
+    kind: TermKind
     value: Any
     dims: Dims
     node: Node | None = None
