@@ -11,6 +11,7 @@ XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_enable_compilation_cache", False)  # or JAX hashes every program for it
 # Tracing makes millions of objects that JAX's caches keep, and a full collection visits them all.
 gc.set_threshold(50_000, 20, 50)
 

@@ -205,7 +205,9 @@ def test_it_reaches_into_channels_last_but_not_into_a_region_of_yours():
 )
 def test_transposes_beside_products_that_are_large_enough_for_the_cpu_kernel(spec, left, right):
     fn, args = partial(jnp.einsum, spec), (small_integers(*left), small_integers(*right))
-    jg.verify(jax.jit(exact_gradient(fn)), jax.jit(exact_gradient(rounded(fn))), *args, rtol=0)
+    fast = rounded(fn)
+    assert fast.graph(*args).regions
+    agree(fn, fast, *args, use=exact_gradient, rtol=0)
 
 
 @pytest.mark.parametrize("taps", [(1, 1), (3, 3), (1, 3), (3, 1)])
@@ -214,4 +216,6 @@ def test_transposes_beside_convolutions_that_are_large_enough_for_the_cpu_kernel
         return lax.conv(jnp.abs(x.transpose(3, 1, 2, 0)), w, (1, 1), "SAME").transpose(1, 3, 0, 2)
 
     args = small_integers(12, 64, 10, 2), small_integers(96, 64, *taps)
-    jg.verify(jax.jit(exact_gradient(fn)), jax.jit(exact_gradient(rounded(fn))), *args, rtol=0)
+    fast = rounded(fn)
+    assert fast.graph(*args).regions
+    agree(fn, fast, *args, use=exact_gradient, rtol=0)

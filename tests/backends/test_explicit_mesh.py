@@ -38,7 +38,8 @@ def test_bfloat16_trains(name):
 
 
 def test_bfloat16_needs_no_mesh_context():
-    agree(jnp.matmul, jg.optimize_for(jnp.matmul, "bfloat16"), *arguments(), rtol=2e-2)
+    fast = jg.optimize_for(jnp.matmul, "bfloat16")
+    assert agree(jnp.matmul, fast, *arguments(), rtol=2e-2) > 1e-4
 
 
 def test_bfloat16_leaves_an_unreduced_product():

@@ -65,6 +65,7 @@ def test_what_feeds_an_angle_a_rounding_or_an_index_is_not_rounded(name, backend
 
     fast = jg.optimize_for(fn, backend, **WAYS[backend])
     error = jg.verify(jax.jit(fn), jax.jit(fast), X, rtol=2e-2)
+    assert fast.graph(X).regions
     if backend == "bfloat16" or has_bfloat16():
         assert error > 1e-4, "the last matmul is rounded"
         assert "needs float32" in notes(fast.graph(X))

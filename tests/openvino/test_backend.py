@@ -26,6 +26,12 @@ def model(params, x):
 frozen = functools.partial(model, PARAMS)
 
 
+def offloaded(fn, *args, **options):
+    fast = jg.optimize_for(fn, "openvino", **options)
+    assert fast.graph(*args).regions
+    return fast
+
+
 def notes(fast, *args):
     return "\n".join(map(str, fast.graph(*args).notes))
 
@@ -74,7 +80,10 @@ def test_a_region_that_is_a_whole_loop_body_runs_every_time():
     def fn(x):
         return lax.scan(lambda c, _: ((c[0] + 1, c[1] * 2), None), (x, x), length=3)[0]
 
-    jg.verify(fn, jg.optimize_for(fn, "openvino"), X)
+    fast = jg.optimize_for(fn, "openvino")
+    with spy("_run") as runs:
+        jg.verify(fn, fast, X)
+    assert runs.call_count == 3
 
 
 def test_work_on_weights_is_frozen_in_the_region_that_uses_it():
@@ -111,7 +120,7 @@ def test_repeated_constant_and_untouched_outputs(dedup):
             jnp.broadcast_to(y[0], (3, 8)),
         )
 
-    jg.verify(fn, jg.optimize_for(fn, "openvino", dedup_subgraph=dedup), X)
+    jg.verify(fn, offloaded(fn, X, dedup_subgraph=dedup), X)
     on_engine(lambda x: jnp.arange(3.0) + 1, X)
 
 
@@ -132,7 +141,7 @@ def test_results_that_the_engine_simplifies_away(fn):
 
 
 def test_threads_share_one_function():
-    fast = jax.jit(jg.optimize_for(frozen, "openvino"))
+    fast = jax.jit(offloaded(frozen, X))
     inputs = [X * i if i % 8 else X * jnp.nan for i in range(64)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: np.asarray(fast(x)), inputs))
@@ -140,7 +149,7 @@ def test_threads_share_one_function():
 
 
 def test_independent_calls_in_one_jit():
-    fast = jg.optimize_for(frozen, "openvino")
+    fast = offloaded(frozen, X)
     many = lambda f: jax.jit(lambda xs: [f(x) for x in xs])  # noqa: E731
     jg.verify(many(frozen), many(fast), [X * i for i in (1, 2, jnp.nan, jnp.inf, 5, 6)])
 
@@ -167,7 +176,9 @@ def test_sharded_arguments(kind):
     mesh = jax.make_mesh((4,), ("i",), (getattr(jax.sharding.AxisType, kind),))
     x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("i")))
     with jax.set_mesh(mesh):
-        jg.verify(frozen, jax.jit(jg.optimize_for(frozen, "openvino")), x)
+        fast = jg.optimize_for(frozen, "openvino")
+        jg.verify(frozen, jax.jit(fast), x)
+        assert fast.graph(x).regions
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
@@ -195,7 +206,7 @@ def test_a_nan_that_is_selected_away_needs_no_recomputing():
 
 
 def test_float32_is_the_default_precision():
-    assert jg.verify(frozen, jg.optimize_for(frozen, "openvino"), X) < 1e-6
+    assert jg.verify(frozen, offloaded(frozen, X), X) < 1e-6
 
 
 def test_accelerators_keep_the_graph(monkeypatch):
@@ -207,7 +218,7 @@ def test_accelerators_keep_the_graph(monkeypatch):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_plan_made_on_cpu_lowers_to_the_original_elsewhere(platform):
-    fast = jax.jit(jg.optimize_for(frozen, "openvino"))
+    fast = jax.jit(offloaded(frozen, X))
     assert "dot_general" in jax.export.export(fast, platforms=[platform])(X).mlir_module()
 
 

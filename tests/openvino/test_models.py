@@ -1,5 +1,7 @@
 """Models as their libraries write them: each must become one region."""
 
+import itertools
+
 import equinox as eqx
 import haiku as hk
 import jax
@@ -18,11 +20,18 @@ IMAGES = normal(2, 16, 16, 3)
 IDS = np.int32([[3, 9, 1, 4, 0, 0], [7, 7, 2, 19, 5, 8]])
 
 
-def randomised(params):
-    """Biases start at zero and scales at one, which would hide a rule that drops them."""
-    return jax.tree.map(
-        lambda x: x + 0.1 * np.abs(normal(*x.shape)) if eqx.is_inexact_array(x) else x, params
-    )
+def randomised(init, *args):
+    """Random values for what `init` makes, whose own would be slow to compile. They would also
+    start biases at zero and scales at one, and so hide a rule that drops them."""
+    seeds = itertools.count()
+
+    def fill(x):
+        if not isinstance(x, jax.ShapeDtypeStruct):
+            return x
+        noise = np.asarray(normal(*x.shape, seed=next(seeds)))
+        return jax.device_put(noise * x.size**-0.25 if x.ndim > 1 else 0.3 + 0.2 * abs(noise))
+
+    return jax.tree.map(fill, eqx.filter_eval_shape(init, *args))
 
 
 def linen_vision():
@@ -39,7 +48,7 @@ def linen_vision():
             x = jax.image.resize(linen.avg_pool(x, (2, 2), (2, 2)), (2, 6, 6, 4), "bilinear")
             return linen.Dense(5)(x.reshape(2, -1))
 
-    params = randomised(jax.jit(Net().init)(KEY, IMAGES))
+    params = randomised(Net().init, KEY, IMAGES)
     return lambda x: Net().apply(params, x), IMAGES
 
 
@@ -56,7 +65,7 @@ def linen_transformer():
             x += linen.remat(linen.Dense)(16)(linen.gelu(linen.Dense(32)(linen.RMSNorm()(x))))
             return linen.log_softmax(embed.attend(x))
 
-    params = randomised(jax.jit(Net().init)(KEY, IDS))
+    params = randomised(Net().init, KEY, IDS)
     return lambda ids: Net().apply(params, ids), IDS
 
 
@@ -82,7 +91,7 @@ def nnx_transformer():
 
 def equinox_vision():
     nn = eqx.nn
-    layers = [
+    layers = lambda: [  # noqa: E731
         *(nn.Conv2d(3, 8, 3, 2, 1, key=KEY), nn.GroupNorm(2, 8), nn.Lambda(jax.nn.hard_swish)),
         *(
             nn.MaxPool2d(3, 2, 1),
@@ -92,13 +101,13 @@ def equinox_vision():
         *(nn.ConvTranspose2d(8, 4, 2, 2, key=KEY), nn.AvgPool2d(2, 2), nn.AdaptiveAvgPool2d(3)),
         *(nn.Lambda(jnp.ravel), nn.Linear(36, 5, key=KEY)),
     ]
-    return jax.vmap(randomised(nn.Sequential(layers))), IMAGES.transpose(0, 3, 1, 2)
+    return jax.vmap(nn.Sequential(randomised(layers))), IMAGES.transpose(0, 3, 1, 2)
 
 
 def equinox_transformer():
     nn = eqx.nn
     embed, attention, norm, mlp = randomised(
-        (
+        lambda: (
             nn.Embedding(20, 16, key=KEY),
             nn.MultiheadAttention(4, 16, key=KEY),
             nn.LayerNorm(16),
@@ -122,7 +131,7 @@ def haiku_vision():
         return hk.Linear(5)(hk.Flatten()(hk.Conv2DTranspose(4, 3, 2)(x)))
 
     model = hk.without_apply_rng(hk.transform(net))
-    params = randomised(jax.jit(model.init)(KEY, IMAGES))
+    params = randomised(model.init, KEY, IMAGES)
     return lambda x: model.apply(params, x), IMAGES
 
 
@@ -134,7 +143,7 @@ def haiku_transformer():
         return hk.nets.MLP([32, 5])(hk.RMSNorm(-1)(x))
 
     model = hk.without_apply_rng(hk.transform(net))
-    params = randomised(jax.jit(model.init)(KEY, IDS))
+    params = randomised(model.init, KEY, IDS)
     return lambda ids: model.apply(params, ids), IDS
 
 

@@ -1,4 +1,6 @@
+import contextlib
 from typing import Literal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,8 @@ def reasons(graph):
 
 def opaque(region):
     """A lowering whose own derivative must never be asked for."""
+    if any(node.op == "io_callback" for node in region.nodes):
+        return region  # It has no derivative, and custom_jvp may not hold it.
 
     @jax.custom_jvp
     def call(*inputs):
@@ -127,7 +131,12 @@ def test_derivatives_come_from_the_original_unless_the_backend_says_otherwise():
     np.testing.assert_allclose(gradient(differentiable=True), np.e, rtol=1e-6)
 
 
-LOWER_ALL = Backend("b", lambda node: True, lower=opaque)
+@contextlib.contextmanager
+def all_lowered(fn):
+    """`fn` with every node taken. The block must cause a lowering."""
+    lower = mock.Mock(side_effect=opaque)
+    yield jg.optimize_for(fn, Backend("b", lambda node: True, lower=lambda region: lower(region)))
+    lower.assert_called()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +153,8 @@ def test_a_lowering_composes(use):
     def fn(x):
         return (jax.nn.relu(x) * jnp.sin(x + X)).sum()
 
-    jg.verify(jax.jit(use(fn)), jax.jit(use(jg.optimize_for(fn, LOWER_ALL))), X)
+    with all_lowered(fn) as fast:
+        jg.verify(jax.jit(use(fn)), jax.jit(use(fast)), X)
 
 
 def test_a_lowering_keeps_zero_tangents_symbolic():
@@ -154,15 +164,16 @@ def test_a_lowering_keeps_zero_tangents_symbolic():
     def fn(x):
         return x * x + 1, lax.stop_gradient(x * x)
 
-    jg.verify(jax.jacfwd(loss(fn)), jax.jacfwd(loss(jg.optimize_for(fn, LOWER_ALL))), X)
+    with all_lowered(fn) as fast:
+        jg.verify(jax.jacfwd(loss(fn)), jax.jacfwd(loss(fast)), X)
 
 
 def test_a_linear_lowering_can_be_transposed():
     def fn(x):
         return jnp.cumsum(x * X)
 
-    fast = jg.optimize_for(fn, LOWER_ALL)
-    jg.verify(jax.linear_transpose(fn, X), jax.linear_transpose(fast, X), X)
+    with all_lowered(fn) as fast:
+        jg.verify(jax.linear_transpose(fn, X), jax.linear_transpose(fast, X), X)
 
 
 def test_vmap_keeps_unmapped_outputs_and_named_axes():
@@ -172,7 +183,8 @@ def test_vmap_keeps_unmapped_outputs_and_named_axes():
     def use(f):
         return jax.vmap(f, (0, None), (0, None), axis_name="i")
 
-    jg.verify(use(fn), use(jg.optimize_for(fn, LOWER_ALL)), X, X)
+    with all_lowered(fn) as fast:
+        jg.verify(use(fn), use(fast), X, X)
 
 
 def test_a_callback_that_is_a_whole_loop_body_runs_every_time():
@@ -183,7 +195,9 @@ def test_a_callback_that_is_a_whole_loop_body_runs_every_time():
         step = lambda c: (jnp.sin(c[0]), jnp.sin(c[1]))  # noqa: E731
         return lax.while_loop(lambda c: c[0] > 0.5, step, (jnp.float32(1), x))
 
-    jg.verify(fn, jg.optimize_for(fn, Backend("b", by_op("sin"), lower=lower)), X)
+    fast = jg.optimize_for(fn, Backend("b", by_op("sin"), lower=lower))
+    assert "callback" in jax.jit(fast).lower(X).as_text()
+    jg.verify(fn, fast, X)
 
 
 def test_a_transfer_stays_outside_regions():
