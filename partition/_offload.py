@@ -11,9 +11,9 @@ from jax.interpreters import ad
 from jaxgraph._compose import ENGINES
 from jaxgraph._core import Region
 from jaxgraph._core.call import Call, Callee, Flat, Target
-from jaxgraph._core.interpreter import evaluate
 from jaxgraph._core.replacement import trace_replacement
 from jaxgraph._jax.equations import bind_inputs
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.tracing import jvp_keeping_zeros
 from jaxgraph._transform import Pass, transform
 

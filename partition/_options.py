@@ -34,7 +34,9 @@ def _is_amount(value: Any) -> bool:
 # What each annotation means on an option of a bundled backend.
 _KINDS: dict[Any, _OptionType] = {
     bool: _OptionType("True or False", lambda x: type(x) is bool),
-    int: _OptionType("a whole number that is not negative", lambda x: _is_amount(x) and x == int(x)),
+    int: _OptionType(
+        "a whole number that is not negative", lambda x: _is_amount(x) and x == int(x)
+    ),
     float: _OptionType("a finite number that is not negative", _is_amount),
     type(None): _OptionType("None", lambda x: x is None),
 }

@@ -7,7 +7,7 @@ from jaxgraph._analysis import index
 from jaxgraph._compose import out_of_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._core.contraction import Contraction, Refused
-from jaxgraph._core.order import describe_path
+from jaxgraph._core.order import CycleError, describe_path, schedule
 from jaxgraph._core.report import count
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.equations import ends_or_starts_ref, moves_between_devices
@@ -37,69 +37,84 @@ class RegionFinder:
             sought = reach(backend.name, f"backend {backend.name!r}", [self._matcher.pattern])
             self.notes += out_of_reach(sought, graph, graph)
 
-    def _search(self, level: Graph) -> None:
+    def _search(self, subjaxpr: Graph) -> None:
         select = self._backend.select
         assert select is not None
         if isinstance(select, GroupSelector):
-            groups = self._from_proposals(level, select)
+            groups = self._from_proposals(subjaxpr, select)
         else:
-            groups = self._from_predicate(level, select)
+            groups = self._from_predicate(subjaxpr, select)
         taken: set[Node] = set()
         pending = groups[::-1]
         while pending:
             group = pending.pop()
-            kept = self._consider(level, group)
+            kept = self._consider(subjaxpr, group)
             if len(kept) == len(group):
-                taken.update(level.nodes[position] for position in group)
+                taken.update(subjaxpr.nodes[position] for position in group)
             elif kept:
-                pending += self._regroup(level, group, kept)[::-1]
-        for node in level.nodes:
+                pending += self._regroup(subjaxpr, group, kept)[::-1]
+        for node in subjaxpr.nodes:
             for body in () if node in taken else node.bodies:
                 self._search(body)
 
-    def _from_predicate(self, level: Graph, select: Callable[[Node], object]) -> list[list[int]]:
+    def _from_predicate(self, subjaxpr: Graph, select: Callable[[Node], object]) -> list[list[int]]:
         selected = []
-        for node in level.nodes:
+        for node in subjaxpr.nodes:
             verdict = node.region is None and select(node)
             if verdict and (obstacle := self._obstacle(node)):
                 verdict = Decline(obstacle)
             if not verdict:
                 self._note_unsupported(node, verdict)
             selected.append(bool(verdict))
-        return self._group(level, range(len(selected)), level._predecessors, selected)
+        return self._group(subjaxpr, range(len(selected)), subjaxpr._predecessors, selected)
 
-    def _from_proposals(self, level: Graph, selector: GroupSelector) -> list[list[int]]:
-        positions = index(level).positions
-        merged = Contraction(level._predecessors)
-        groups: list[list[int]] = []
-        taken: set[Node] = set()
-        reasons: dict[Node, str] = {}
-        for proposal in self._proposals(level, selector):
-            nodes = self._checked_nodes(proposal, positions, "its selector", "graph.nodes")
-            group = sorted(positions[node] for node in nodes)
-            reason = self._fault_in_proposal(nodes, taken)
-            if group and not reason:
-                try:
-                    merged.merge(group)
-                except Refused as cycle:
-                    path = describe_path([level.nodes[position] for position in cycle.path])
-                    reason = f"its group would close a cycle along {path}"
-                else:
-                    groups.append(group)
-                    taken.update(nodes)
-            if reason:
-                reasons |= dict.fromkeys(nodes, reason)
-        for node in level.nodes:
-            if node not in taken and node in reasons:
+    def _from_proposals(self, subjaxpr: Graph, selector: GroupSelector) -> list[list[int]]:
+        positions = index(subjaxpr).positions
+        proposals = [
+            self._checked_nodes(proposal, positions, "its selector", "graph.nodes")
+            for proposal in self._proposals(subjaxpr, selector)
+        ]
+        # A cycle is rare, and one sweep rules it out. Only finding its cause takes a search each.
+        groups, reasons = self._admit(subjaxpr, proposals, None)
+        try:
+            schedule(subjaxpr._predecessors, groups)
+        except CycleError:
+            groups, reasons = self._admit(subjaxpr, proposals, Contraction(subjaxpr._predecessors))
+        taken = {position for group in groups for position in group}
+        for position, node in enumerate(subjaxpr.nodes):
+            if position not in taken and node in reasons:
                 self._leave_out([node], reasons[node])
-            elif node not in taken:
+            elif position not in taken:
                 self._note_unsupported(node, False)
         return sorted(groups)
 
-    def _proposals(self, level: Graph, selector: GroupSelector) -> Iterable[Iterable[Node]]:
+    def _admit(
+        self, subjaxpr: Graph, proposals: list[list[Node]], merged: Contraction | None
+    ) -> tuple[list[list[int]], dict[Node, str]]:
+        """The groups that can be regions, and why the nodes of the others cannot."""
+        groups: list[list[int]] = []
+        taken: set[Node] = set()
+        reasons: dict[Node, str] = {}
+        for nodes in filter(None, proposals):
+            group = sorted(map(index(subjaxpr).positions.__getitem__, nodes))
+            reason = self._fault_in_proposal(nodes, taken)
+            if merged and not reason:
+                try:
+                    merged.merge(group)
+                except Refused as cycle:
+                    path = describe_path([subjaxpr.nodes[position] for position in cycle.path])
+                    reason = f"its group would close a cycle along {path}"
+            if reason:
+                reasons |= dict.fromkeys(nodes, reason)
+            else:
+                groups.append(group)
+                taken.update(nodes)
+        return groups, reasons
+
+    def _proposals(self, subjaxpr: Graph, selector: GroupSelector) -> Iterable[Iterable[Node]]:
         if self._matcher is None:
-            return selector.propose(level)
-        matches = list(self._matcher.matches(SearchSpace(level)))
+            return selector.propose(subjaxpr)
+        matches = list(self._matcher.matches(SearchSpace(subjaxpr)))
         replaces = bool(self._proposer and self._proposer.replacement) and not self._backend.lower
         for match in matches:
             self._matcher.findings.fire(match, replaces and match.keeps_derivatives)
@@ -127,25 +142,25 @@ class RegionFinder:
             return "a lowering can use a Ref only with differentiable=True"
         return None
 
-    def _regroup(self, level: Graph, group: list[int], kept: set[Node]) -> list[list[int]]:
+    def _regroup(self, subjaxpr: Graph, group: list[int], kept: set[Node]) -> list[list[int]]:
         """No path leaves the group and comes back, so any new cycle lies within it."""
         local = {position: place for place, position in enumerate(group)}
-        waits_for = [[local[p] for p in level._predecessors[n] if p in local] for n in group]
-        return self._group(level, group, waits_for, [level.nodes[n] in kept for n in group])
+        waits_for = [[local[p] for p in subjaxpr._predecessors[n] if p in local] for n in group]
+        return self._group(subjaxpr, group, waits_for, [subjaxpr.nodes[n] in kept for n in group])
 
     def _group(
         self,
-        level: Graph,
+        subjaxpr: Graph,
         positions: Sequence[int],
         waits_for: Sequence[Sequence[int]],
         selected: list[bool],
     ) -> list[list[int]]:
-        nodes = [level.nodes[position] for position in positions]
+        nodes = [subjaxpr.nodes[position] for position in positions]
         if self._backend.connected:
             grouping = connected_groups(waits_for, selected)
         else:
             grouping = fewest_groups(
-                waits_for, selected, list(map(index(level).is_constant, nodes))
+                waits_for, selected, list(map(index(subjaxpr).is_constant, nodes))
             )
         if self._backend.annotate is None:
             for barrier in grouping.barriers:
@@ -154,16 +169,16 @@ class RegionFinder:
                 self.notes.append(Note(f"Backend {self._backend.name!r} splits here: {reason}."))
         return [[positions[place] for place in group] for group in grouping.groups]
 
-    def _consider(self, level: Graph, group: list[int]) -> set[Node]:
+    def _consider(self, subjaxpr: Graph, group: list[int]) -> set[Node]:
         """The nodes that survive. If that is all of them, the region has been accepted."""
         backend = self._backend
-        nodes = [level.nodes[position] for position in group]
+        nodes = [subjaxpr.nodes[position] for position in group]
         if len(nodes) < backend.min_size:
             size = count(len(nodes), "node")
             self._leave_out(nodes, f"too small, with {size} and min_size={backend.min_size}")
             return set()
         name = f"{backend.name}_{self._earlier_regions + len(self.accepted)}"
-        region = level.region(nodes, name=name, backend=backend.name, dedup_subgraph=self._dedup)
+        region = subjaxpr.region(nodes, name=name, backend=backend.name, dedup_subgraph=self._dedup)
         kept = self._review(region)
         if len(kept) < len(nodes):
             return kept

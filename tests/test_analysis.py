@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxgraph as jg
 from jaxgraph._analysis import index
-from jaxgraph._core.interpreter import rebind
+from jaxgraph._jax.interpreter import rebind
 from jaxgraph._primitives import Fate, axis_map, flops
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)

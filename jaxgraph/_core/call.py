@@ -13,10 +13,9 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxgraph._jax.equations import visible_effects
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.subjaxprs import CALL
 from jaxgraph._jax.tracing import batched_outputs, is_debugging_numbers, jvp_keeping_zeros, of_some
-
-from .interpreter import evaluate
 
 # Takes arrays, and returns a list of them.
 Flat: TypeAlias = Callable[..., Sequence[Any]]

@@ -12,11 +12,11 @@ from jaxgraph._attrs import AttrValue, scope_name
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.calls import CallMaker
 from jaxgraph._jax.equations import rewire
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.subjaxprs import CALL, Body, is_checkpoint, with_bodies
 from jaxgraph._jax.types import Value
 
 from .inline import Inliner, fixed_values
-from .interpreter import evaluate
 from .node import Node, Region
 from .order import CycleError, describe_path, schedule
 from .replacement import trace_replacement
@@ -59,10 +59,10 @@ def replace(graph: G, replacements: Mapping[Region, Callable[..., Any]]) -> G:
         )
 
     maker = CallMaker()
-    edited = _edit_levels(
+    edited = _edit_subjaxprs(
         graph,
-        lambda level, nodes: (
-            _Splicer(level, nodes, maker).splice(swaps[level]) if level in swaps else None
+        lambda subjaxpr, nodes: (
+            _Splicer(subjaxpr, nodes, maker).splice(swaps[subjaxpr]) if subjaxpr in swaps else None
         ),
     )
     gone = {node._lineage for node in owners}
@@ -71,7 +71,7 @@ def replace(graph: G, replacements: Mapping[Region, Callable[..., Any]]) -> G:
 
 
 def set_attrs(graph: G, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> G:
-    levels = {graph._place_of(node)[0] for node in attrs}
+    subjaxprs = {graph._place_of(node)[0] for node in attrs}
     scopes = {node._lineage: scope_name(values) for node, values in attrs.items()}
 
     def mark(node: Node) -> Node:
@@ -82,10 +82,12 @@ def set_attrs(graph: G, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> G:
         bodies = tuple(_enclose(body, old, new) for body in node.bodies)
         return dataclasses.replace(node, eqn=node.eqn.replace(source_info=new), bodies=bodies)
 
-    return _edit_levels(
+    return _edit_subjaxprs(
         graph,
-        lambda level, nodes: (
-            dataclasses.replace(level, nodes=tuple(map(mark, nodes))) if level in levels else None
+        lambda subjaxpr, nodes: (
+            dataclasses.replace(subjaxpr, nodes=tuple(map(mark, nodes)))
+            if subjaxpr in subjaxprs
+            else None
         ),
     )
 
@@ -93,21 +95,21 @@ def set_attrs(graph: G, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> G:
 def open_calls(graph: G, opens: Callable[[Node], bool]) -> G:
     """A graph in which these regions and calls show what they run as a body, for one pass."""
 
-    def opened(level: G, node: Node) -> Node:
+    def opened(subjaxpr: G, node: Node) -> Node:
         body = node._inside
         if body is None:
             held = Body(node.params["reference" if node.op == CALL else "jaxpr"], node.inputs)
-            inliner = Inliner(type(level), level._fixed, node._enclosing)
+            inliner = Inliner(type(subjaxpr), subjaxpr._fixed, node._enclosing)
             body = inliner.body(held, node.eqn.source_info)
         body = open_calls(body, opens)
         return dataclasses.replace(node, eqn=with_bodies(node.eqn, [body.jaxpr]), bodies=(body,))
 
-    def edit(level: G, nodes: tuple[Node, ...]) -> G | None:
+    def edit(subjaxpr: G, nodes: tuple[Node, ...]) -> G | None:
         chosen = {n for n in nodes if (n.region or n.op == CALL) and not n.bodies and opens(n)}
-        edited = tuple(opened(level, node) if node in chosen else node for node in nodes)
-        return dataclasses.replace(level, nodes=edited) if chosen else None
+        edited = tuple(opened(subjaxpr, node) if node in chosen else node for node in nodes)
+        return dataclasses.replace(subjaxpr, nodes=edited) if chosen else None
 
-    return _edit_levels(graph, edit)
+    return _edit_subjaxprs(graph, edit)
 
 
 def close_calls(graph: G, before: GraphView, maker: str) -> G:
@@ -135,11 +137,11 @@ def close_calls(graph: G, before: GraphView, maker: str) -> G:
     ]
     graph = replace(graph, {region: partial(_remade, region) for region in stale})
 
-    def edit(level: G, nodes: tuple[Node, ...]) -> G | None:
+    def edit(subjaxpr: G, nodes: tuple[Node, ...]) -> G | None:
         edited = tuple(map(closed, nodes))
-        return None if edited == nodes else dataclasses.replace(level, nodes=edited)
+        return None if edited == nodes else dataclasses.replace(subjaxpr, nodes=edited)
 
-    return _edit_levels(graph, edit)
+    return _edit_subjaxprs(graph, edit)
 
 
 def _remade(region: Region, *inputs: Any) -> list[Any]:
@@ -171,34 +173,34 @@ def _claim(node: Node, region: Region, owners: dict[Node, Region]) -> None:
             )
 
 
-def _edit_levels(level: G, edit: Callable[[Any, tuple[Node, ...]], Any]) -> G:
-    """Apply `edit(level, nodes)` to each body and then to the graph; None means no change."""
+def _edit_subjaxprs(subjaxpr: G, edit: Callable[[Any, tuple[Node, ...]], Any]) -> G:
+    """Apply `edit(subjaxpr, nodes)` to each body and then to the graph; None means no change."""
 
     def with_edited_bodies(node: Node) -> Node:
-        bodies = tuple(_edit_levels(body, edit) for body in node.bodies)
+        bodies = tuple(_edit_subjaxprs(body, edit) for body in node.bodies)
         if bodies == node.bodies:
             return node
         eqn = with_bodies(node.eqn, [body.jaxpr for body in bodies])
         return dataclasses.replace(node, eqn=eqn, bodies=bodies)
 
-    nodes = tuple(with_edited_bodies(node) if node.bodies else node for node in level.nodes)
-    unedited = level if nodes == level.nodes else dataclasses.replace(level, nodes=nodes)
-    return edit(level, nodes) or unedited
+    nodes = tuple(with_edited_bodies(node) if node.bodies else node for node in subjaxpr.nodes)
+    unedited = subjaxpr if nodes == subjaxpr.nodes else dataclasses.replace(subjaxpr, nodes=nodes)
+    return edit(subjaxpr, nodes) or unedited
 
 
 class _Splicer:
-    """Rebuilds one level of a graph with some of its nodes swapped out."""
+    """Rebuilds one graph or body with some of its nodes swapped out."""
 
-    def __init__(self, level: GraphView, nodes: tuple[Node, ...], maker: CallMaker) -> None:
-        self._level, self._nodes, self._maker = level, nodes, maker
-        self._built = Inliner(type(level), level._fixed, nodes[0]._enclosing)
+    def __init__(self, subjaxpr: GraphView, nodes: tuple[Node, ...], maker: CallMaker) -> None:
+        self._subjaxpr, self._nodes, self._maker = subjaxpr, nodes, maker
+        self._built = Inliner(type(subjaxpr), subjaxpr._fixed, nodes[0]._enclosing)
         # What now stands for a value. With a slot for each edge, each reader takes the next one.
         self._stand_ins: dict[Var, list[Value]] = {}
 
     def splice(self, swaps: Sequence[_Swap]) -> GraphView:
-        level, built = self._level, self._built
+        subjaxpr, built = self._subjaxpr, self._built
         try:
-            steps = schedule(level._predecessors, (swap.positions for swap in swaps))
+            steps = schedule(subjaxpr._predecessors, (swap.positions for swap in swaps))
         except CycleError as cycle:
             path = describe_path([self._nodes[position] for position in cycle.path])
             raise GraphError(
@@ -212,12 +214,12 @@ class _Splicer:
             else:
                 self._emit_node(self._nodes[step])
         return dataclasses.replace(
-            level,
+            subjaxpr,
             nodes=tuple(built.nodes),
-            outputs=tuple(self._read(level.outputs)),
-            _closed_over={**level._closed_over, **built.constants},
-            _fixed={**level._fixed, **fixed_values(built.constants)},
-            _is_high=level._is_high or any(swap.body.jaxpr.is_high for swap in swaps),
+            outputs=tuple(self._read(subjaxpr.outputs)),
+            _closed_over={**subjaxpr._closed_over, **built.constants},
+            _fixed={**subjaxpr._fixed, **fixed_values(built.constants)},
+            _is_high=subjaxpr._is_high or any(swap.body.jaxpr.is_high for swap in swaps),
         )
 
     def _emit_node(self, node: Node) -> None:

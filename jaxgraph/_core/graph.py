@@ -11,13 +11,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxgraph._attrs import AttrValue
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import close
 from jaxgraph._jax.tracing import is_staging
 
 from . import edit, listing, marks
 from .inline import Inliner
-from .interpreter import evaluate
 from .limits import check_limits
 from .node import Node, Note, Region
 from .report import Report, write_report

@@ -23,7 +23,7 @@ def fixed_values(constants: Mapping[Var, Any]) -> dict[Var, Any]:
 
 
 class Inliner:
-    """Collects the nodes and constants of one level of a graph."""
+    """Collects the nodes and constants of one graph or body."""
 
     def __init__(
         self,

@@ -14,10 +14,10 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._attrs import AttrValue, read_attrs
 from jaxgraph._jax.equations import assemble, rewire
+from jaxgraph._jax.interpreter import Hook, Values, evaluate
 from jaxgraph._jax.source import short, user_line
 from jaxgraph._jax.types import Value, is_ref
 
-from .interpreter import Hook, Values, evaluate
 from .signature import check_arrays
 
 

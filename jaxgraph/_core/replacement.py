@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.types import aval_of, conform, describe, same_shape_and_dtype, varying_axes
 
-from .interpreter import evaluate
 from .limits import check_limits
 from .node import Region
 from .signature import is_array_or_float

@@ -74,14 +74,14 @@ class GraphView:
                 "Give True or False."
             )
         places = {node: self._place_of(node) for node in nodes}
-        levels = {level for level, _ in places.values()}
-        if len(levels) != 1:
+        subjaxprs = {subjaxpr for subjaxpr, _ in places.values()}
+        if len(subjaxprs) != 1:
             raise GraphError(
                 "A region needs at least one node, and all its nodes in the same body; got "
                 f"{list(places)[:5]}. Make a region for each loop body or branch."
             )
         in_order = tuple(sorted(places, key=lambda node: places[node][1]))
-        return _build_region(levels.pop(), in_order, name, backend, dedup_subgraph)
+        return _build_region(subjaxprs.pop(), in_order, name, backend, dedup_subgraph)
 
     def _place_of(self, node: Node) -> tuple[Self, int]:
         """The graph or body that holds the node, and its position there."""
@@ -90,8 +90,8 @@ class GraphView:
                 f"{node!r} is not a node of this graph. An edit returns a new graph: "
                 "take nodes and regions from the graph that you are editing."
             )
-        level, position = self._places[node]
-        return level or self, position
+        subjaxpr, position = self._places[node]
+        return subjaxpr or self, position
 
     @cached_property
     def _places(self) -> dict[Node, tuple[Self | None, int]]:
@@ -100,7 +100,7 @@ class GraphView:
         for position, node in enumerate(self.nodes):
             places[node] = (None, position)
             for body in node.bodies:
-                places |= {n: (level or body, i) for n, (level, i) in body._places.items()}
+                places |= {n: (subjaxpr or body, i) for n, (subjaxpr, i) in body._places.items()}
         return places
 
     @cached_property
@@ -114,14 +114,14 @@ class GraphView:
 
 
 def _build_region(
-    level: GraphView, nodes: tuple[Node, ...], name: str | None, backend: str | None, dedup: bool
+    subjaxpr: GraphView, nodes: tuple[Node, ...], name: str | None, backend: str | None, dedup: bool
 ) -> Region:
-    """`nodes` are distinct, in order, and directly in `level`."""
+    """`nodes` are distinct, in order, and directly in `subjaxpr`."""
     defined = dict.fromkeys(value for node in nodes for value in node.eqn.outvars)
     reads = variables(value for node in nodes for value in node.eqn.invars)
     inside = Counter(reads)
     inputs = [value for value in reads if value not in defined]
-    uses = level._use_counts
+    uses = subjaxpr._use_counts
     outputs = [value for value in defined for _ in range(uses[value] - inside[value])]
     if dedup:
         inputs, outputs = list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs))
@@ -132,9 +132,9 @@ def _build_region(
     for node in nodes:
         if ends_or_starts_ref(node.eqn):
             _check_ref_stays_inside(node, inputs, outputs)
-    fixed = level._fixed
+    fixed = subjaxpr._fixed
     constants = MappingProxyType({value: fixed[value] for value in inputs if value in fixed})
-    return Region(nodes, tuple(inputs), tuple(outputs), constants, name, backend, level._is_high)
+    return Region(nodes, tuple(inputs), tuple(outputs), constants, name, backend, subjaxpr._is_high)
 
 
 def _check_ref_stays_inside(node: Node, inputs: list[Var], outputs: list[Var]) -> None:

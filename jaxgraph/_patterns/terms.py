@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgraph._analysis.folding import apart, fold
 from jaxgraph._core import Graph, Node
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.subjaxprs import primal_of
 from jaxgraph._jax.types import Value, aval_of, shape_of
 from jaxgraph._primitives import IDENTITIES, VIEWS, Fate, axis_map

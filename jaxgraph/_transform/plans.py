@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import jax
 
 from jaxgraph._core import Graph
-from jaxgraph._core.interpreter import evaluate
 from jaxgraph._core.signature import Template, is_array, is_array_or_float
 from jaxgraph._core.trace import Recording, record
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.jitted import JitOptions, jit_context, without_jit
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import as_array, describe, same_shape_and_dtype

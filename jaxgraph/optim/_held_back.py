@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.subjaxprs import is_call, subjaxprs
 from jaxgraph._jax.types import aval_of
 from jaxgraph._primitives import IDENTITIES, VIEWS

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import subjaxprs
 from jaxgraph._jax.types import shape_of

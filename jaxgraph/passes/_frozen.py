@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node, Region
-from jaxgraph._core.interpreter import rebind
+from jaxgraph._jax.interpreter import rebind
 from jaxgraph._primitives import VIEWS
 
 

@@ -12,8 +12,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxgraph._core import Node
-from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import replay_as_typed
 from jaxgraph._jax.source import current_line, short
 

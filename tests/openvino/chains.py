@@ -221,6 +221,8 @@ def _fault(chain, operands, actual, deferred):
             if step.operation == "prod":  # Whether it overflows depends on the order of factors.
                 largest, _ = _on_xla(step, np.maximum(abs(x), 1), other)
                 excused |= was_finite & ~_each_kind(np.isfinite(largest[0]))
+            if step.operation in ("sin", "cos", "tan"):  # An angle with few digits says nothing.
+                excused |= ~_each_kind(~(abs(x - x[0]).max(0) > 0.5))
             y, sizes = _on_xla(step, x, other)
             x, error = _nudged(rng, y, sizes, step)
             is_finite = _each_kind(np.isfinite(x).all(0))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgraph._core import Region
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import dtype_of, shape_of
 
 from .axes import Axis, Role, flat, having, volume

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from jaxgraph._analysis import Index, index
 from jaxgraph._core import Graph, Node, Region
-from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import Values
 
 from .search import Attention
 

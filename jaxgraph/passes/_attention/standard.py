@@ -11,7 +11,7 @@ import numpy as np
 from jaxgraph._analysis import index
 from jaxgraph._analysis.folding import apart, on_one_device
 from jaxgraph._core import Graph
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import dtype_of, variables
 from jaxgraph._primitives import ELEMENTWISE, VIEWS
 from jaxgraph.partition import Decline

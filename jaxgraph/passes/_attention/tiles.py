@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import dtype_of, shape_of
 
 from .axes import Axis, Dims, Role, flat, having

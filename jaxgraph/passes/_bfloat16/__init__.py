@@ -11,8 +11,8 @@ from jax.extend.core import Var
 from jaxgraph._analysis.precision import Float32Needs
 from jaxgraph._compose import ENCLOSING, Reach
 from jaxgraph._core import Graph, Node, Note, Region
-from jaxgraph._core.interpreter import rebind
 from jaxgraph._jax.equations import at_source_of
+from jaxgraph._jax.interpreter import rebind
 from jaxgraph._primitives import CONTRACTIONS
 from jaxgraph.partition import Backend, Decline, split
 

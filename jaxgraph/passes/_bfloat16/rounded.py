@@ -17,8 +17,8 @@ from jax.interpreters import ad
 
 from jaxgraph._core import Graph, Node
 from jaxgraph._core.call import Call, Callee, Flat, Target
-from jaxgraph._core.interpreter import Values, evaluate, rebind
 from jaxgraph._jax.equations import replay
+from jaxgraph._jax.interpreter import Values, evaluate, rebind
 from jaxgraph._primitives import CONTRACTIONS, CONVOLUTION
 
 from .cpu import cpu_dot, im2col_convolution

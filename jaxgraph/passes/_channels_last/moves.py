@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jax import lax
 
 from jaxgraph._core import Node
-from jaxgraph._core.interpreter import rebind
+from jaxgraph._jax.interpreter import rebind
 from jaxgraph._jax.types import shape_of
 from jaxgraph._primitives import (
     CONVOLUTION,

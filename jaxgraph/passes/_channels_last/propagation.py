@@ -11,8 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._core.interpreter import Values, rebind
 from jaxgraph._jax.equations import unusual_shapes
+from jaxgraph._jax.interpreter import Values, rebind
 from jaxgraph._jax.subjaxprs import equations, primal_of
 from jaxgraph._jax.tracing import of_some
 from jaxgraph._jax.types import Value, shape_of

@@ -44,7 +44,7 @@ class Chain:
         # What a node that runs once saves is kept whatever the cuts are.
         pinned = 0
         for position in saved.run_once.intersection(nodes):
-            results = (v for v in saved.level.nodes[position].outputs if v in first_save)
+            results = (v for v in saved.subjaxpr.nodes[position].outputs if v in first_save)
             for value in made.keys() & {*saved.values[position], *results}:
                 pinned += size[value] * (first_save.pop(value, None) is not None)
             pinned += own[position - nodes.start]
@@ -135,7 +135,7 @@ def _lifetimes(saved: Saved, nodes: range) -> tuple[dict[Var, int], dict[Var, in
     last_use: dict[Var, int] = {}
     first_save: dict[Var, int] = {}
     for position in nodes:
-        node = saved.level.nodes[position]
+        node = saved.subjaxpr.nodes[position]
         for value, array in zip(node.outputs, saved.stored(node.outputs), strict=True):
             if array is value:
                 made[value] = last_use[value] = position

@@ -11,23 +11,23 @@ from .saved import Saved
 from .spans import pieces
 
 
-def stage_ends(level: Graph) -> list[int] | None:
+def stage_ends(subjaxpr: Graph) -> list[int] | None:
     """The positions that follow a run of nodes with one `mirror_stage`; None if there are none."""
-    labels = [node.attrs.get("mirror_stage", False) for node in level.nodes]
+    labels = [node.attrs.get("mirror_stage", False) for node in subjaxpr.nodes]
     pairs = enumerate(itertools.pairwise(labels), 1)
     return [p for p, (a, b) in pairs if a is not False and (b is False or a != b)] or None
 
 
-def forced_groups(level: Graph) -> Iterator[list[Node]]:
+def forced_groups(subjaxpr: Graph) -> Iterator[list[Node]]:
     """The groups to recompute, here and in bodies, so that no forced node's result is saved."""
-    nodes = level.nodes
+    nodes = subjaxpr.nodes
     forced = [is_forced(node) and obstacle(node) is None for node in nodes]
     for node, taken in zip(nodes, forced, strict=True):
         for body in () if taken else node.bodies:
             yield from forced_groups(body)
     if not any(forced):
         return
-    saved, stages = Saved(level), stage_ends(level)
+    saved, stages = Saved(subjaxpr), stage_ends(subjaxpr)
     starts = [p for p in range(len(nodes)) if forced[p] and not (p and forced[p - 1])]
     for start, limit in itertools.pairwise([*starts, len(nodes)]):
         stop = next((p for p in range(start, limit) if not forced[p]), limit)
@@ -44,7 +44,7 @@ def _with_savers(saved: Saved, run: range, limit: int) -> list[list[Node]]:
 
     Their own results are not needed again, so taking them in recomputes nothing more.
     """
-    nodes = saved.level.nodes
+    nodes = saved.subjaxpr.nodes
     made = {value for position in run for value in nodes[position].outputs}
 
     def takes(position: int) -> bool:
@@ -55,4 +55,4 @@ def _with_savers(saved: Saved, run: range, limit: int) -> list[list[Node]]:
         saves = not made.isdisjoint(saved.values[position])
         return (is_view or saves) and not node.bodies and obstacle(node) is None
 
-    return pieces(saved.level, range(run.start, limit), takes)
+    return pieces(saved.subjaxpr, range(run.start, limit), takes)

@@ -1,4 +1,4 @@
-"""Choosing the spans and the chunks of scans for one level of a graph."""
+"""Choosing the spans and the chunks of scans for one graph or body."""
 
 import itertools
 from collections.abc import Iterator
@@ -29,13 +29,13 @@ class _Option(NamedTuple):
     depth: int
 
 
-def plain_need(level: Graph) -> int:
-    return Chain(Saved(level), range(len(level.nodes)), allowed=[]).need(0)
+def plain_need(subjaxpr: Graph) -> int:
+    return Chain(Saved(subjaxpr), range(len(subjaxpr.nodes)), allowed=[]).need(0)
 
 
-def choose(level: Graph, budget: float | None) -> Cuts:
+def choose(subjaxpr: Graph, budget: float | None) -> Cuts:
     """The cheapest plan that fits, or else the smallest. With no budget, the square-root plan."""
-    saved = Saved(level)
+    saved = Saved(subjaxpr)
     if budget is None:
         return _square_root(saved)
     tried = []
@@ -52,7 +52,7 @@ def _square_root(saved: Saved) -> Cuts:
         option = _option(saved, scan_depth=1, depth=1, cuts=cuts)
         return _plan(saved, option, option.chain.comfortable_need())
 
-    stages = stage_ends(saved.level)
+    stages = stage_ends(saved.subjaxpr)
     plan = cutting_at(stages)
     if stages and not plan.spans and (free := cutting_at(None)).need < 0.9 * plan.need:
         return free._replace(ignores_stages=True)
@@ -70,14 +70,14 @@ def _heavy(saved: Saved, option: _Option, need: int) -> list[int]:
         chunking = option.chunkings.get(position)
         return (chunking.need if chunking else saved.residuals[position]) + saved.passing[position]
 
-    return [p for p, node in enumerate(saved.level.nodes) if node.bodies and share(p) > need / 8]
+    return [p for p, node in enumerate(saved.subjaxpr.nodes) if node.bodies and share(p) > need / 8]
 
 
 def _options_by_cost(saved: Saved) -> Iterator[_Option]:
     """Ways to recompute, from the least repeated work to the most. Stage marks come first."""
-    stages = stage_ends(saved.level)
+    stages = stage_ends(saved.subjaxpr)
     built: dict[tuple[int, bool], _Option] = {}
-    scan_depths = range(MAX_DEPTH + 1 if _scans(saved.level) else 1)
+    scan_depths = range(MAX_DEPTH + 1 if _scans(saved.subjaxpr) else 1)
     for scan_depth, depth in sorted(itertools.product(scan_depths, range(MAX_DEPTH + 1)), key=sum):
         for at_stages in (True, False) if stages else (False,):
             key = (scan_depth, at_stages)
@@ -87,13 +87,15 @@ def _options_by_cost(saved: Saved) -> Iterator[_Option]:
 
 
 def _option(saved: Saved, scan_depth: int, depth: int, cuts: list[int] | None) -> _Option:
-    level = saved.level
+    subjaxpr = saved.subjaxpr
     chunkings = {
-        p: best_chunking(level.nodes[p], scan_depth) for p in _scans(level) if saved.residuals[p]
+        p: best_chunking(subjaxpr.nodes[p], scan_depth)
+        for p in _scans(subjaxpr)
+        if saved.residuals[p]
     }
     residuals = {position: chunking.need for position, chunking in chunkings.items()}
-    return _Option(chunkings, Chain(saved, range(len(level.nodes)), cuts, residuals), depth)
+    return _Option(chunkings, Chain(saved, range(len(subjaxpr.nodes)), cuts, residuals), depth)
 
 
-def _scans(level: Graph) -> list[int]:
-    return [p for p, node in enumerate(level.nodes) if node.op == "scan" and not obstacle(node)]
+def _scans(subjaxpr: Graph) -> list[int]:
+    return [p for p, node in enumerate(subjaxpr.nodes) if node.op == "scan" and not obstacle(node)]

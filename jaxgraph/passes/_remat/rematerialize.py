@@ -18,7 +18,7 @@ from .obstacles import is_forced, notes_on_obstacles
 from .plans import Cuts, choose, plain_need
 from .saved import CHUNKED
 from .scans import in_chunks
-from .spans import Path, free_names, level_at, recompute, recompute_spans
+from .spans import Path, free_names, recompute, recompute_spans, subjaxpr_at
 
 _UNUSED_STAGES = (
     "Cuts at the mirror_stage marks would save nothing, so others are chosen. Neighbouring scopes "
@@ -85,23 +85,23 @@ def _choose_and_cut(graph: Graph, budget: float | None, obstacles: list[Note]) -
 
 
 def _cut(graph: Graph, path: Path, budget: float | None) -> tuple[Graph, Cuts]:
-    """Cut one level, and the bodies in it that are worth the work or that the budget needs."""
-    level = level_at(graph, path)
-    plan = choose(level, budget)
+    """Cut a graph or body, and the bodies in it that are worth it or that the budget needs."""
+    subjaxpr = subjaxpr_at(graph, path)
+    plan = choose(subjaxpr, budget)
     deeper = graph
     for position in plan.heavy if budget is None or plan.need > budget else ():
-        for index in range(len(level.nodes[position].bodies)):
+        for index in range(len(subjaxpr.nodes[position].bodies)):
             deeper, _ = _cut(deeper, (*path, (position, index)), None)
     if deeper is not graph:
-        other = choose(level_at(deeper, path), budget)
-        checkpointed = any(is_checkpoint(level.nodes[position].eqn) for position in plan.heavy)
+        other = choose(subjaxpr_at(deeper, path), budget)
+        checkpointed = any(is_checkpoint(subjaxpr.nodes[position].eqn) for position in plan.heavy)
         repeats_twice = other.spans or other.chunks or checkpointed
         if other.need < plan.need * (0.5 if repeats_twice and budget is None else 1):
-            graph, plan, level = deeper, other, level_at(deeper, path)
+            graph, plan, subjaxpr = deeper, other, subjaxpr_at(deeper, path)
     # Named, so that each scan stays one node and the spans keep their positions.
     names = free_names(graph, "chunked_scan")
     regions = {
-        graph.region([level.nodes[p]], name=next(names), backend=CHUNKED): sizes
+        graph.region([subjaxpr.nodes[p]], name=next(names), backend=CHUNKED): sizes
         for p, sizes in plan.chunks.items()
     }
     graph = graph.replace({region: in_chunks(region, sizes) for region, sizes in regions.items()})

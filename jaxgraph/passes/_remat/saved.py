@@ -35,16 +35,16 @@ class Saved:
     """For each node of a graph or body: the `values` that it saves, the bytes of the `residuals`
     inside it, and the `passing` bytes that it needs only during its own backward pass."""
 
-    def __init__(self, level: Graph) -> None:
-        self.level = level
+    def __init__(self, subjaxpr: Graph) -> None:
+        self.subjaxpr = subjaxpr
         self._base: dict[Var, Var] = {}
         # A closed-over value that is not fixed is a tracer, and may be differentiated.
-        self._varies = set(filter(_is_float, (*level.inputs, *level._closed_over)))
-        self._varies -= set(level._fixed)
+        self._varies = set(filter(_is_float, (*subjaxpr.inputs, *subjaxpr._closed_over)))
+        self._varies -= set(subjaxpr._fixed)
         self.values: list[list[Var]] = []
         self.residuals: list[int] = []
         self.passing: list[int] = []
-        for node in level.nodes:
+        for node in subjaxpr.nodes:
             operands = variables(node.inputs)
             if node.op in _ALIASES and len(operands) == 1:
                 self._base[node.outputs[0]] = self._base.get(operands[0], operands[0])
@@ -59,15 +59,15 @@ class Saved:
     @cached_property
     def run_once(self) -> set[int]:
         """The positions of the nodes that cannot be recomputed."""
-        return {position for position, node in enumerate(self.level.nodes) if obstacle(node)}
+        return {position for position, node in enumerate(self.subjaxpr.nodes) if obstacle(node)}
 
     def stored(self, values: Iterable[Value]) -> list[Var]:
         """The arrays that hold these values."""
         return [self._base.get(v, v) for v in values if not isinstance(v, Literal)]
 
     def total(self) -> int:
-        """The bytes saved in all, without the level's inputs and constants."""
-        made = {value for node in self.level.nodes for value in node.outputs}
+        """The bytes saved in all, without its inputs and constants."""
+        made = {value for node in self.subjaxpr.nodes for value in node.outputs}
         kept = made.intersection(value for values in self.values for value in values)
         return sum(map(byte_size, kept)) + sum(self.residuals)
 

@@ -16,23 +16,23 @@ Path = tuple[tuple[int, int], ...]
 """The way down to a body, as each node's position and the index of its body."""
 
 
-def level_at(graph: Graph, path: Path) -> Graph:
+def subjaxpr_at(graph: Graph, path: Path) -> Graph:
     for position, body in path:
         graph = graph.nodes[position].bodies[body]
     return graph
 
 
-def pieces(level: Graph, positions: range, takes: Callable[[int], bool]) -> list[list[Node]]:
+def pieces(subjaxpr: Graph, positions: range, takes: Callable[[int], bool]) -> list[list[Node]]:
     """The taken nodes, split wherever a path leaves them and comes back."""
     stage: dict[int, int] = {}
     taken = {position for position in positions if takes(position)}
     groups = defaultdict(list)
     for position in positions:
-        earlier = (p for p in level._predecessors[position] if p in stage)
+        earlier = (p for p in subjaxpr._predecessors[position] if p in stage)
         leaves = position not in taken
         stage[position] = max((stage[p] + (leaves and p in taken) for p in earlier), default=0)
         if not leaves:
-            groups[stage[position]].append(level.nodes[position])
+            groups[stage[position]].append(subjaxpr.nodes[position])
     return list(groups.values())
 
 
@@ -46,9 +46,9 @@ def recompute(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
 
 
 def recompute_spans(graph: Graph, path: Path, spans: Sequence[Span]) -> Graph:
-    """Recompute the spans of one level, the innermost first, leaving out what must run once."""
-    level = level_at(graph, path)
-    position_of = dict(index(level).positions)
+    """Recompute the spans, the innermost first, leaving out what must run once."""
+    subjaxpr = subjaxpr_at(graph, path)
+    position_of = dict(index(subjaxpr).positions)
     rounds = []
     while spans:
         rounds.append(spans)
@@ -56,22 +56,22 @@ def recompute_spans(graph: Graph, path: Path, spans: Sequence[Span]) -> Graph:
     for spans in reversed(rounds):
         # A region runs where its first node did, so each span's nodes stay together.
         owner = {p: span.start for span in spans for p in range(span.start, span.stop)}
-        owners = [owner.get(position_of[node]) for node in level.nodes]
+        owners = [owner.get(position_of[node]) for node in subjaxpr.nodes]
         groups = []
         for start, run in itertools.groupby(range(len(owners)), owners.__getitem__):
             if start is not None:
                 now = list(run)
-                groups += pieces(level, range(now[0], now[-1] + 1), _is_free(level))
+                groups += pieces(subjaxpr, range(now[0], now[-1] + 1), _is_free(subjaxpr))
         graph = recompute(graph, groups)
-        level = level_at(graph, path)
-        for node in level.nodes:
+        subjaxpr = subjaxpr_at(graph, path)
+        for node in subjaxpr.nodes:
             if node not in position_of and node.region:
                 position_of[node] = position_of[node.region.nodes[0]]
     return graph
 
 
-def _is_free(level: Graph) -> Callable[[int], bool]:
-    return lambda position: obstacle(level.nodes[position]) is None
+def _is_free(subjaxpr: Graph) -> Callable[[int], bool]:
+    return lambda position: obstacle(subjaxpr.nodes[position]) is None
 
 
 def free_names(graph: Graph, prefix: str) -> Iterator[str]:

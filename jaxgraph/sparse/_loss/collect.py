@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
-from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.equations import is_ordered
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import replay_as_typed
 from jaxgraph._jax.subjaxprs import scan_counts
 from jaxgraph._jax.types import Value, shape_of, variables

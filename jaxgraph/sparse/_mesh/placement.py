@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxgraph._core import Graph
-from jaxgraph._core.interpreter import Values
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import NO_MESH, as_automatic, automatic, axes_of, retype, typed_sharding
 from jaxgraph._jax.source import current_line, short
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.interpreter import Values
 
 from . import scalars
 from .chunks import cut

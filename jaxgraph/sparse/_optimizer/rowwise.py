@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import replay_here
 from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
 from jaxgraph._primitives import ELEMENTWISE, REDUCTIONS, AxisUse, Fate, axis_map

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from jaxgraph._core.interpreter import Values
+from jaxgraph._jax.interpreter import Values
 
 
 @dataclass(frozen=True, eq=False)

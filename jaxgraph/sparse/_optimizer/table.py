@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
-from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import replay_here
 from jaxgraph._row_sparse import per_row, put_rows
 

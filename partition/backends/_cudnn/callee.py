@@ -12,7 +12,7 @@ import jax
 from jax.interpreters import ad
 
 from jaxgraph._core.call import Call, Callee, Flat, Target
-from jaxgraph._core.interpreter import evaluate
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.tracing import of_some
 
 from . import limits

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from jaxgraph._analysis.folding import on_one_device
 from jaxgraph._core import Graph, Node, Region
-from jaxgraph._core.interpreter import Values
 from jaxgraph._jax.equations import bind_inputs
+from jaxgraph._jax.interpreter import Values
 
 from .support import without_wrappers
 

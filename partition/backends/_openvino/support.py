@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgraph._core import Graph, Node, Region
-from jaxgraph._core.interpreter import evaluate
+from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.subjaxprs import bodies_of, is_checkpoint, primal_of
 
 from ... import Decline

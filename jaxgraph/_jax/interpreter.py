@@ -6,10 +6,10 @@ from typing import Any, Self, TypeAlias
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jaxgraph._jax.equations import replay
-from jaxgraph._jax.subjaxprs import primal_of
-from jaxgraph._jax.tracing import is_debugging_numbers, is_staging
-from jaxgraph._jax.types import Value, as_array
+from .equations import replay
+from .subjaxprs import primal_of
+from .tracing import is_debugging_numbers, is_staging
+from .types import Value, as_array
 
 
 def rebind(node: Any, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
