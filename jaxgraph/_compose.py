@@ -8,6 +8,7 @@ something that it *seeks* gets a note.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -24,6 +25,8 @@ Function = TypeVar("Function", bound=Callable[..., Graph])
 ENGINES = ("openvino", "auto")
 ENCLOSING = ("place", "rematerialize")
 """Their regions only say where and when their nodes run."""
+REPEATABLE = (*ENGINES, *ENCLOSING, "attention", "bfloat16", "channels_last")
+"""They keep a program's meaning, so another pass may run ahead of them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Reach:
     """What it works on, in words."""
     is_in: Callable[[Node, Sequence[JaxprEqn]], bool] | None = None
     """Whether a node with these equations inside it holds any of that."""
+    idle: str = ""
+    """The note for when it has changed nothing, and nothing else is to be said."""
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)
@@ -69,12 +74,12 @@ def _apply(reach: Reach, run: Pass, graph: Graph) -> Graph:
     history: Sequence[_Applied] = graph._history
     if history and history[-1].nodes is not graph.nodes:  # Someone else has edited it since.
         history = ()
-    hides = (
-        step.reach.name in reach.precedes and step.nodes != step.before.nodes for step in history
-    )
-    first = next((place for place, is_hiding in enumerate(hides) if is_hiding), None)
-    if first is not None:
-        return _ahead_of(history[first:], reach, run, graph)
+    later = list(itertools.takewhile(lambda step: step.reach.name in REPEATABLE, history[::-1]))[
+        ::-1
+    ]
+    for place, step in enumerate(later):
+        if step.reach.name in reach.precedes and step.nodes != step.before.nodes:
+            return _ahead_of(later[place:], reach, run, graph)
     result = _run_inside(reach, run, graph)
     step = _Applied(reach, run, graph, result.nodes, _new_notes(graph, result))
     return dataclasses.replace(result, _history=(*history, step))
@@ -106,7 +111,8 @@ def _run_inside(reach: Reach, run: Pass, graph: Graph) -> Graph:
     result = run(opened)
     notes = list(out_of_reach(reach, result, opened))
     if result.nodes == opened.nodes:
-        return graph.with_notes(*_new_notes(opened, result), *notes)
+        notes[:0] = _new_notes(opened, result)
+        return graph.with_notes(*(notes or [Note(reach.idle)] * bool(reach.idle)))
     notes += _nested_regions(reach, result, opened)
     return close_calls(result, opened, reach.name).with_notes(*notes)
 
@@ -136,10 +142,12 @@ def _nested_regions(reach: Reach, result: Graph, before: Graph) -> Iterator[Note
     hosts = [n for n in result.walk() if n.bodies and (n.region in known or n.op == CALL)]
     made = {host: set(host.bodies[0].regions) - known for host in hosts}
     if total := len(set().union(*made.values())):
-        names = [str(host) for host in hosts if made[host]]
+        hosts_with_regions = [host for host in hosts if made[host]]
+        names = [str(host) for host in hosts_with_regions]
         more = f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else ""
         yield Note(
-            f"{_sentence(reach.label)} has {count(total, 'region')} inside {names[0]}{more}."
+            f"{_sentence(reach.label)} has {count(total, 'region')} inside {names[0]}{more}.",
+            hosts_with_regions[0],
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxgraph._analysis import index
-from jaxgraph._compose import out_of_reach
+from jaxgraph._compose import ENCLOSING, out_of_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._core.contraction import Contraction, Refused
 from jaxgraph._core.order import CycleError, describe_path, schedule
@@ -225,6 +225,9 @@ class RegionFinder:
         if is_wanted and node.region is None and self._backend.annotate is None:
             reason = verdict.reason if isinstance(verdict, Decline) else "it is not selected"
             self._leave_out([node], f"unsupported, as {reason}")
+        elif is_wanted and node._maker in ENCLOSING and not node.bodies:
+            cure = f"List {self._backend.name!r} before {node._maker!r}"
+            self._leave_out([node], f"it does not look inside this region. {cure}")
 
     def _leave_out(self, nodes: Iterable[Node], reason: str) -> None:
         message = f"left out by backend {self._backend.name!r}: {reason.rstrip('.')}."

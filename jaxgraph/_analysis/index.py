@@ -56,7 +56,8 @@ class Index:
         """The closed-over arrays, and all that is computed from them and literals alone."""
         known = set(self._fixed)
         for node in self.nodes:
-            if known.issuperset(variables(node.eqn.invars)) and not is_ordered(node.eqn):
+            varies = is_ordered(node.eqn) or node.op == "rng_uniform"
+            if known.issuperset(variables(node.eqn.invars)) and not varies:
                 known.update(node.eqn.outvars)
         return frozenset(known)
 

@@ -16,7 +16,7 @@ from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.subjaxprs import CALL, Body, is_checkpoint, with_bodies
 from jaxgraph._jax.types import Value
 
-from .inline import Inliner, fixed_values
+from .inline import Inliner, calls_within, fixed_values
 from .node import Node, Region
 from .order import CycleError, describe_path, schedule
 from .replacement import trace_replacement
@@ -99,7 +99,9 @@ def open_calls(graph: G, opens: Callable[[Node], bool]) -> G:
         body = node._inside
         if body is None:
             held = Body(node.params["reference" if node.op == CALL else "jaxpr"], node.inputs)
-            inliner = Inliner(type(subjaxpr), subjaxpr._fixed, node._enclosing)
+            inliner = Inliner(
+                type(subjaxpr), subjaxpr._fixed, node._enclosing, calls_within(node.region)
+            )
             body = inliner.body(held, node.eqn.source_info)
         body = open_calls(body, opens)
         return dataclasses.replace(node, eqn=with_bodies(node.eqn, [body.jaxpr]), bodies=(body,))
@@ -114,27 +116,28 @@ def open_calls(graph: G, opens: Callable[[Node], bool]) -> G:
 
 def close_calls(graph: G, before: GraphView, maker: str) -> G:
     """Undo `open_calls` after the pass `maker` has turned `before` into `graph`."""
-    known = {node._lineage for node in before.walk()}
+    known = {node._lineage: node.bodies for node in before.walk()}
 
     def is_open(node: Node) -> bool:
-        return bool(
-            node.bodies and (node.region or node.op == CALL) and not is_checkpoint(node.eqn)
-        )
+        is_call = node.region or (node.op == CALL and not is_checkpoint(node.eqn))
+        return bool(is_call and node.bodies)
+
+    def is_edited(node: Node) -> bool:
+        return node.bodies != known.get(node._lineage)
 
     def closed(node: Node) -> Node:
         if node.region and node._lineage not in known:
             return dataclasses.replace(node, _maker=maker)
-        return (
-            dataclasses.replace(node, bodies=(), _inside=node.bodies[0]) if is_open(node) else node
-        )
+        if not is_open(node):
+            return node
+        (body,), region = node.bodies, node.region
+        if region and is_edited(node):
+            region = dataclasses.replace(region, _edited=node.params["jaxpr"])
+        return dataclasses.replace(node, bodies=(), region=region, _inside=body)
 
     # A call's kernel was made for the reference that it had.
-    stale = [
-        graph.region([node])
-        for node in graph.walk()
-        if node.op == CALL and is_open(node)
-        if any(inner._lineage not in known for inner in node.bodies[0].walk())
-    ]
+    calls = [node for node in graph.walk() if node.op == CALL and is_open(node)]
+    stale = [graph.region([node]) for node in calls if is_edited(node)]
     graph = replace(graph, {region: partial(_remade, region) for region in stale})
 
     def edit(subjaxpr: G, nodes: tuple[Node, ...]) -> G | None:
@@ -232,6 +235,7 @@ class _Splicer:
         inputs = self._read(swap.inputs)
         results: Sequence[Value]
         if region.name is None:
+            self._built.calls = calls_within(region)
             results = self._built.inline(swap.body, inputs, first.eqn.source_info)
         else:
             first_slot = {value: slot for slot, value in reversed(list(enumerate(swap.outputs)))}

@@ -1,5 +1,6 @@
 """Turning a jaxpr into nodes, with every plain `jit` inlined."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,21 @@ from jaxgraph._jax.source import nested
 from jaxgraph._jax.subjaxprs import Body, bodies_of, with_bodies
 from jaxgraph._jax.types import Value, is_ref
 
-from .node import Node
+from .node import Node, Region
 from .view import GraphView
 
 
 def fixed_values(constants: Mapping[Var, Any]) -> dict[Var, Any]:
     """The constants that are plain arrays. A closed-over tracer or Ref has no fixed value."""
     return {v: x for v, x in constants.items() if not (isinstance(x, Tracer) or is_ref(v))}
+
+
+def calls_within(region: Region | None) -> dict[str | None, Node]:
+    """The regions that are among the nodes of this one, by name."""
+    nodes = list(region.nodes) if region else []
+    for node in nodes:
+        nodes += () if node.region else [inner for body in node.bodies for inner in body.nodes]
+    return {node.region.name: node for node in nodes if node.region}
 
 
 class Inliner:
@@ -30,7 +39,10 @@ class Inliner:
         graph_type: type[GraphView],
         fixed: Mapping[Var, Any],
         enclosing: tuple[SourceInfo, ...] = (),
+        calls: Mapping[str | None, Node] | None = None,
     ) -> None:
+        """`calls` has, by name, regions that were traced again and are to stay regions."""
+        self.calls = calls or {}
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
         self._graph_type = graph_type
@@ -64,16 +76,30 @@ class Inliner:
             inputs = [v if isinstance(v, Literal) else renamed[v] for v in eqn.invars]
             source = nested(call, eqn.source_info) if call else eqn.source_info
             results: Sequence[Value]
-            if is_plain_jit(eqn):
+            region_call = self._region_call(eqn)
+            if is_plain_jit(eqn) and not region_call:
                 results = self.inline(eqn.params["jaxpr"], inputs, source)
             else:
                 results = outputs = [Var(var.aval) for var in eqn.outvars]
                 copy = rewire(eqn, inputs, outputs, source)
                 if call and donated_inputs(eqn):
                     copy = without_donation(copy)  # JAX ignored it inside the outer jit
-                self.nodes.append(self._node(copy))
+                self.nodes.append(
+                    self._again(region_call, copy) if region_call else self._node(copy)
+                )
             renamed.update(zip(eqn.outvars, results, strict=True))
         return [v if isinstance(v, Literal) else renamed[v] for v in jaxpr.outvars]
+
+    def _region_call(self, eqn: JaxprEqn) -> Node | None:
+        call = self.calls.get(eqn.params["name"]) if eqn.primitive.name == "jit" else None
+        sizes = len(eqn.invars), len(eqn.outvars)
+        return call if call and sizes == (len(call.inputs), len(call.outputs)) else None
+
+    def _again(self, call: Node, eqn: JaxprEqn) -> Node:
+        inside = call.bodies[0] if call.bodies else call._inside
+        return dataclasses.replace(
+            call, eqn=eqn, bodies=(), _enclosing=self._enclosing, _inside=inside
+        )
 
     def _constant(self, var: Var, value: Any) -> Var:
         key = (id(value), var.aval)
@@ -96,5 +122,5 @@ class Inliner:
             for inner, outer in zip(inputs, body.invariants, strict=False)
             if not isinstance(outer, Literal) and outer in self._fixed
         }
-        inliner = Inliner(self._graph_type, fixed, (source, *self._enclosing))
+        inliner = Inliner(self._graph_type, fixed, (source, *self._enclosing), self.calls)
         return inliner.graph(body.jaxpr, inputs)

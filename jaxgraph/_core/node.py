@@ -94,10 +94,14 @@ class Region:
     name: str | None
     backend: str | None
     _is_high: bool
+    # What it runs since a later pass edited its inside. Calling it must not undo that.
+    _edited: ClosedJaxpr | None = None
 
     @cached_property
     def jaxpr(self) -> ClosedJaxpr:
         """The original nodes as a jaxpr, with one input and one output for each slot."""
+        if self._edited is not None:
+            return self._edited
         eqns = [node.eqn for node in self.nodes]
         inputs = self.inputs
         if len(set(inputs)) < len(inputs):

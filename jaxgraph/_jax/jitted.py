@@ -120,10 +120,16 @@ class JitOptions(NamedTuple):
         )
 
 
-def without_jit(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, JitOptions | None]:
-    """If the jaxpr is one `jit`, it with that jit made plain, and the options that it had."""
+def without_jit(closed: ClosedJaxpr, is_jitted: bool) -> tuple[ClosedJaxpr, JitOptions | None]:
+    """If the jaxpr is one `jit`, it with that jit made plain, and the options that it had.
+
+    Unless the function itself `is_jitted`, nothing may go round that jit or into it twice.
+    """
     jaxpr = closed.jaxpr
     if len(jaxpr.eqns) != 1 or (eqn := jaxpr.eqns[0]).primitive.name != "jit":
+        return closed, None
+    goes_round = not set(map(id, jaxpr.outvars)) <= set(map(id, eqn.outvars))
+    if not is_jitted and (goes_round or len(set(map(id, eqn.invars))) < len(eqn.invars)):
         return closed, None
     params, constants = eqn.params, dict(zip(jaxpr.constvars, closed.consts, strict=True))
     # Literals have no hash.

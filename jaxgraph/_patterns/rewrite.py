@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxgraph._compose import ENGINES
+from jaxgraph._compose import ENGINES, REPEATABLE
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
@@ -74,12 +74,10 @@ def rewrite(*rules: Rule) -> Callable[[Graph], Graph]:
                 "separate arguments: rewrite(jg.Rule(name, pattern_fn, replacement_fn), ...)."
             )
 
-    others = ("attention", "bfloat16", "channels_last", "rematerialize")
     patterns = [rule._pattern for rule in rules]
+    plain = [name for name in REPEATABLE if name not in ENGINES]
 
-    @reach(
-        "rewrite", "jg.rewrite", patterns, precedes=(*others, *ENGINES), enters=(*others, "place")
-    )
+    @reach("rewrite", "jg.rewrite", patterns, precedes=REPEATABLE, enters=plain)
     def rewrite_pass(graph: Graph) -> Graph:
         matchers = list(map(Matcher, patterns))
         graph = _Rewriter(rules, matchers, graph, None).run(graph)

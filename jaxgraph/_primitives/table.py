@@ -179,7 +179,14 @@ def multiplies(eqn: JaxprEqn) -> bool:
 
 def reordered_params(eqn: JaxprEqn, order: Sequence[int]) -> dict[str, Any]:
     """The parameters that change if the equation runs on `operand.transpose(order)`."""
-    traits, params = TABLE[eqn.primitive.name], eqn.params
+    traits, params = TABLE.get(eqn.primitive.name, _OPAQUE), eqn.params
+    if not (
+        traits.per_axis
+        or traits.names_axes
+        or traits.axes is axes.resized
+        or "elementwise" in traits.tags
+    ):
+        raise NotImplementedError(f"The table does not say how to reorder {eqn.primitive.name}.")
     changes: dict[str, Any] = {
         name: tuple(params[name][axis] for axis in order)
         for name in traits.per_axis

@@ -121,7 +121,7 @@ class PlanCache:
 
     def _plan(self, recording: Recording, otherwise: JitOptions | None = None) -> Planned:
         """The passes see a function that is one `jit` as they would see it without that."""
-        jaxpr, options = without_jit(recording.jaxpr)
+        jaxpr, options = without_jit(recording.jaxpr, is_jitted=otherwise is not None)
         graph = self._run_passes(recording._replace(jaxpr=jaxpr).graph())
         if not graph._not_traceable:
             return Planned(graph, options or otherwise)

@@ -218,12 +218,18 @@ def _fault(chain, operands, actual, deferred):
                 was_finite &= _each_kind(np.isfinite(array))
                 if array.dtype == INT and step.operation in ("div", "rem", "take"):
                     is_tame &= _each_kind(array != 0) & (step.operation != "take")
-            if step.operation == "prod":  # Whether it overflows depends on the order of factors.
+            if step.operation == "prod":  # Whether it leaves the range depends on the order.
                 largest, _ = _on_xla(step, np.maximum(abs(x), 1), other)
-                excused |= was_finite & ~_each_kind(np.isfinite(largest[0]))
+                smallest, _ = _on_xla(step, np.where(x == 0, 1, np.minimum(abs(x), 1)), other)
+                excused |= was_finite & ~_each_kind(np.isfinite(largest[0]) & (smallest[0] > 1e-36))
             if step.operation in ("sin", "cos", "tan"):  # An angle with few digits says nothing.
                 excused |= ~_each_kind(~(abs(x - x[0]).max(0) > 0.5))
             y, sizes = _on_xla(step, x, other)
+            if sizes is not None and step is not chain.steps[0]:  # Nudges can cancel in a sum.
+                moved = np.nan_to_num(abs(x - x[0]).max(0, keepdims=True), nan=0, posinf=0)
+                inherited = _on_xla(step, np.broadcast_to(moved, x.shape), other)[1]
+                sizes = sizes + inherited / ERRORS["sums"][0]
+            operand = x
             x, error = _nudged(rng, y, sizes, step)
             is_finite = _each_kind(np.isfinite(x).all(0))
             is_tame &= was_finite & is_finite & _each_kind(abs(y[0].astype(float)) < 2**22)
@@ -246,6 +252,8 @@ def _fault(chain, operands, actual, deferred):
             )
         else:
             right = (y.min(0) <= actual) & (actual <= y.max(0))
+            if step.operation in ("argmax", "argmin"):
+                right |= _is_near_tie(operand, 1 + int(step.name[-2]), actual, y[0])
     if (needless := deferred & is_tame & ~excused).any() and not chain.has_edge_constants:
         return f"it defers {_KINDS[needless.argmax()]} inputs to XLA"
     right[deferred | excused] = True
@@ -257,6 +265,17 @@ def _fault(chain, operands, actual, deferred):
 
 # The manual says that overflow in these is not watched.
 _UNWATCHED = ("add", "sub", "mul", "square", "cube", "sum", "cumsum", "dot", "conv", "sum_pool")
+
+
+def _is_near_tie(x, axis, actual, expected):
+    """Whether rounding could have swapped the numbers at these two places."""
+
+    def at(array, places):
+        places = np.expand_dims(places.clip(0, array.shape[axis] - 1), axis)
+        return np.take_along_axis(array.astype(float), places, axis).squeeze(axis)
+
+    errors = abs(x.astype(float) - x[0]).max(0)
+    return abs(at(x[0], actual) - at(x[0], expected)) < at(errors, actual) + at(errors, expected)
 
 
 def _each_kind(holds):

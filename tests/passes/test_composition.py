@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxgraph as jg
 from jaxgraph import partition, passes
+from jaxgraph._compose import Reach
 from jaxgraph._jax.subjaxprs import CALL, equations
 from jaxgraph.passes._auto import trial
 from tests.backends.checks import normal
@@ -143,3 +144,69 @@ def test_attention_is_found_in_an_engine_that_was_traced_again():
     fast = jg.transform(lambda *args: engine(*args) + 0, PASSES["attention"]())
     assert fired(fast.graph(KERNEL, X)) == {"attention", "openvino"}
     jg.verify(expected, lambda: value_and_gradient(fast))
+
+
+def deep(h):
+    with jg.annotate(ctx_group="body"):
+        for _ in range(9):
+            h = jnp.tanh(h @ W)
+        return (h * h).sum()
+
+
+H = normal(64, 4)
+
+
+def own_backend():
+    return partition.split(partition.Backend("mine", partition.by_op("dot_general")))
+
+
+def test_a_rule_that_only_deletes_reaches_an_engine_that_was_traced_again():
+    engine = jg.optimize_for(lambda h: jnp.tanh(h @ W) @ W, "openvino")
+    drop = jg.rewrite(jg.Rule("drop", jnp.tanh, lambda x: x))
+    jg.verify(lambda h: h @ W @ W, jg.transform(lambda h: engine(h), drop), H)
+
+
+def test_recomputation_reaches_an_engine_that_was_traced_again():
+    engine = jg.optimize_for(deep, "openvino")
+    fast = jg.transform(lambda h: engine(h), passes.rematerialize())
+    assert "Recomputation takes" in fast.graph(H).report() and "openvino" in fired(fast.graph(H))
+    jg.verify(jax.jit(jax.grad(deep)), jax.jit(jax.grad(fast)), H)
+
+
+@pytest.mark.parametrize("host", ["rematerialize", "place"])
+def test_your_regions_stay_yours_inside_another(host):
+    graph = jg.transform(deep, own_backend(), PASSES[host](), PASSES["bfloat16"]()).graph(H)
+    assert host in fired(graph) and "bfloat16" not in fired(graph)
+    assert "List 'bfloat16' before 'mine'" in graph.report()
+    late = jg.transform(deep, PASSES[host](), own_backend()).graph(H)
+    assert f"List 'mine' before {host!r}" in late.report()
+
+
+def test_calling_a_region_keeps_what_a_later_pass_did_inside_it():
+    def wrapped(graph):
+        return graph.replace({region: region for region in graph.regions})
+
+    def marked(graph):  # An edit of yours, so the rule can only enter the regions.
+        return graph.with_attrs({graph.nodes[0]: {"__seen__": True}})
+
+    graph = jg.transform(deep, PASSES["place"](), marked, rule(), wrapped).graph(H)
+    assert fired(graph) == {"place", "rewrite"}
+    rounded = jg.transform(deep, passes.rematerialize(), PASSES["bfloat16"]())
+    assert str(jg.transform(rounded, wrapped).graph(H).jaxpr) == str(rounded.graph(H).jaxpr)
+
+
+def test_no_pass_overtakes_one_that_may_change_the_meaning():
+    @Reach("sines", "sines", enters=["rematerialize"])
+    def to_sines(graph):
+        return graph.replace({graph.region([n]): jnp.sin for n in graph.walk() if n.op == "tanh"})
+
+    cosines = jg.rewrite(jg.Rule("cos", jnp.sin, jnp.cos))
+    graph = jg.transform(deep, passes.rematerialize(), to_sines, cosines).graph(H)
+    assert "fired 9 times" in graph.report()
+
+
+def test_what_goes_round_a_jit_is_not_compiled_with_it():
+    fast = jg.transform(lambda x, y: (jax.jit(jnp.tanh)(x), y), rule())
+    x, y = (jax.device_put(H, device) for device in jax.devices()[:2])
+    assert fired(fast.graph(x, y)) == {"rewrite"}
+    assert [z.devices() for z in fast(x, y)] == [x.devices(), y.devices()]

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jaxgraph._analysis.precision import Float32Needs
 from jaxgraph._compose import ENCLOSING, Reach
-from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._core import Graph, Node, Region
 from jaxgraph._jax.equations import at_source_of
 from jaxgraph._jax.interpreter import rebind
 from jaxgraph._primitives import CONTRACTIONS
@@ -27,6 +27,7 @@ from .support import select
     enters=(*ENCLOSING, "attention", "channels_last"),
     seeks="a matmul or convolution",
     is_in=lambda _, eqns: any(select(Node(eqn)) for eqn in eqns),
+    idle=f"Backend {NAME!r} found no product left to take.",
 )
 def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
     needs = Float32Needs.of(graph)
@@ -44,10 +45,7 @@ def _bfloat16(graph: Graph, *, dedup_subgraph: bool) -> Graph:
         differentiable=True,
         quiet=True,
     )
-    result = split(backend, dedup_subgraph)(graph)
-    if result.nodes == graph.nodes and result.notes == graph.notes:
-        return graph.with_notes(Note(f"Backend {NAME!r} found no product left to take."))
-    return result
+    return split(backend, dedup_subgraph)(graph)
 
 
 def _lower(shared: dict[Hashable, Rounded], region: Region) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import Var
 
 from jaxgraph._compose import ENCLOSING, Reach
-from jaxgraph._core import Graph, Node, Note, Region
+from jaxgraph._core import Graph, Node, Region
 from jaxgraph._jax.types import variables
 from jaxgraph._primitives import CONVOLUTION
 from jaxgraph.partition import Backend, split
@@ -26,11 +26,12 @@ _NAME = "channels_last"
     enters=ENCLOSING,
     seeks="a channels-first convolution",
     is_in=lambda _, eqns: any(is_channels_first(Node(eqn)) for eqn in eqns),
+    idle=f"Backend {_NAME!r} found no channels-first convolution.",
 )
 def _channels_last(graph: Graph, *, dedup_subgraph: bool) -> Graph:
     plan = Propagation(graph.walk(), {})
     if not (plan.moves or plan.edges):
-        return graph.with_notes(Note(f"Backend {_NAME!r} found no channels-first convolution."))
+        return graph
     convolutions = [node for node in plan.moves if node.op == CONVOLUTION]
     chosen = {*plan.moves, *_bridges(graph, plan), *frozen_views(graph, convolutions)}
     backend = Backend(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from jax.extend.core import JaxprEqn
 
 from jaxgraph._attrs import read_attrs
-from jaxgraph._compose import is_engine_call
 from jaxgraph._core import Graph, Node, Note
 from jaxgraph._jax.equations import is_ordered, moves_between_devices
 from jaxgraph._jax.names import is_backward
@@ -51,7 +50,7 @@ def _remarks(graph: Graph) -> Iterator[tuple[Node, str]]:
             yield node, f"not recomputed, as {reason}."
         elif node.bodies or node.region or is_forced(node):
             continue
-        elif node.op == "shard_map" or is_engine_call(node):
+        elif node.op == "shard_map":
             yield node, "no cut or mark inside it is used. Transform the function that it wraps."
         elif any(map(_mirroring, nested_equations(node.eqn))):
             yield node, "force_mirroring inside a custom derivative is not used. Mark the call."

@@ -4,7 +4,7 @@ import numbers
 
 from jax import export
 
-from jaxgraph._compose import ENGINES, Reach
+from jaxgraph._compose import ENGINES, Reach, is_engine_call
 from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
@@ -47,7 +47,13 @@ def rematerialize(budget: float | None = None) -> Pass:
             "Give a number of bytes, such as 512 * 2**20, or None."
         )
 
-    @Reach(NAME, "passes.rematerialize", precedes=("channels_last", *ENGINES), enters=["place"])
+    @Reach(
+        NAME,
+        "passes.rematerialize",
+        precedes=("channels_last", *ENGINES),
+        enters=["place"],
+        is_in=lambda node, _: is_engine_call(node),
+    )
     def rematerialize_pass(graph: Graph) -> Graph:
         has_marks = any(map(is_forced, graph.walk()))
         notes = notes_on_obstacles(graph)

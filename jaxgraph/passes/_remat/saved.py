@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxgraph._compose import is_engine_call
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.equations import replay
 from jaxgraph._jax.subjaxprs import close, is_checkpoint, primal_of, scan_counts
@@ -109,8 +108,6 @@ def _inner_bytes(node: Node) -> tuple[int, int]:
         bodies = [Graph.from_jaxpr(node.region.jaxpr)]
     elif node.op in ("jit", "shard_map"):
         bodies = [Graph.from_jaxpr(close(node.params["jaxpr"]))]
-    elif is_engine_call(node):
-        bodies = [Graph.from_jaxpr(node.params["reference"])]
     else:
         return 0, 0
     inner = list(map(Saved, bodies))
