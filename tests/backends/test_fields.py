@@ -59,5 +59,5 @@ def test_lower_for_grad_needs_a_lowering_to_stand_in_for():
 def test_bfloat16_notes_the_products_in_another_backends_region():
     first = partition.Backend("first", partition.by_op("dot_general"))
     graph = jg.optimize_for(lambda x: x @ x, [first, "bfloat16"]).graph(jnp.eye(3))
-    (note,) = (note for note in graph.notes if note.node)
+    (note,) = graph.notes
     assert note.node.region.backend == "first" and "List 'bfloat16' before" in note.message

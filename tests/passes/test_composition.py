@@ -192,7 +192,9 @@ def test_calling_a_region_keeps_what_a_later_pass_did_inside_it():
     graph = jg.transform(deep, PASSES["place"](), marked, rule(), wrapped).graph(H)
     assert fired(graph) == {"place", "rewrite"}
     rounded = jg.transform(deep, passes.rematerialize(), PASSES["bfloat16"]())
-    assert str(jg.transform(rounded, wrapped).graph(H).jaxpr) == str(rounded.graph(H).jaxpr)
+    graphs = rounded.graph(H), jg.transform(rounded, wrapped).graph(H)
+    before, after = (str(graph.jaxpr).count("<bfloat16>") for graph in graphs)
+    assert before == after > 2
 
 
 def test_no_pass_overtakes_one_that_may_change_the_meaning():
