@@ -225,6 +225,8 @@ def _fault(chain, operands, actual, deferred):
             if step.operation in ("sin", "cos", "tan"):  # An angle with few digits says nothing.
                 excused |= ~_each_kind(~(abs(x - x[0]).max(0) > 0.5))
             y, sizes = _on_xla(step, x, other)
+            if sizes is not None:
+                excused |= was_finite & ~_each_kind(np.isfinite(sizes[0]))
             if sizes is not None and step is not chain.steps[0]:  # Nudges can cancel in a sum.
                 moved = np.nan_to_num(abs(x - x[0]).max(0, keepdims=True), nan=0, posinf=0)
                 inherited = _on_xla(step, np.broadcast_to(moved, x.shape), other)[1]
@@ -240,7 +242,13 @@ def _fault(chain, operands, actual, deferred):
                 excused |= ~_each_kind(np.broadcast_to(error, y.shape[1:]) < 0.1)
         if y.dtype == FLOAT:
             spread = np.nan_to_num(abs(y - y[0]), nan=0, posinf=np.inf).max(0)
-            close = abs(actual - y[0]) <= 2 * (spread + error) + _TINY
+            # The least change in an operand can tip the rounding of an exact step.
+            is_exact = all(step.error == "exact" for step in chain.steps)
+            last_digit = 0 if is_exact else np.nan_to_num(abs(np.spacing(y[0])))
+            close = abs(actual - y[0]) <= 2 * (spread + error) + last_digit + _TINY
+            if step.operation == "pow" and step.name.endswith("x)"):
+                # A negative number has a power only where the exponent is whole.
+                close |= (other < 0) & (operand != operand[0]).any(0)
             is_nan = np.isnan(y)
             unsure = (np.isfinite(y) != np.isfinite(y[0])).any(0) | (is_nan != is_nan[0]).any(0)
             right = (

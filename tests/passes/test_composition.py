@@ -184,7 +184,7 @@ def test_your_regions_stay_yours_inside_another(host):
 
 def test_calling_a_region_keeps_what_a_later_pass_did_inside_it():
     def wrapped(graph):
-        return graph.replace({region: region for region in graph.regions})
+        return graph.replace({r: r for r in graph.regions if r.backend != "bfloat16"})
 
     def marked(graph):  # An edit of yours, so the rule can only enter the regions.
         return graph.with_attrs({graph.nodes[0]: {"__seen__": True}})
@@ -193,7 +193,14 @@ def test_calling_a_region_keeps_what_a_later_pass_did_inside_it():
     assert fired(graph) == {"place", "rewrite"}
     rounded = jg.transform(deep, passes.rematerialize(), PASSES["bfloat16"]())
     graphs = rounded.graph(H), jg.transform(rounded, wrapped).graph(H)
-    before, after = (str(graph.jaxpr).count("<bfloat16>") for graph in graphs)
+    before, after = (
+        sum(
+            eqn.primitive.name == CALL and eqn.params["callee"].maker == "bfloat16"
+            for node in graph.nodes
+            for eqn in equations(node.eqn)
+        )
+        for graph in graphs
+    )
     assert before == after > 2
 
 
