@@ -9,6 +9,7 @@ The exception is the epilogue of a convolution or matmul: the bias, scale and bo
 one for each channel. Its kernel applies those for free, but only if they are constants.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,11 +46,10 @@ def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
     `keep_order` it may not where that could show.
     """
     passes.ConstantFolding().run_on_model(model)
-    parameters, values = [], []
-    arrays: dict[int, NDArray[Any]] = {}
+    hidden_ports = []
     channel_axes: dict[int, int] = {}
     nodes = model.get_ordered_ops()
-    exposed = _exposed(nodes)
+    exposed, depths = _exposed(nodes), _depths(nodes)
     for node in nodes:
         if (axis := _channel_axis(node, channel_axes)) is not None:
             channel_axes[node.get_instance_id()] = axis
@@ -61,14 +61,44 @@ def hide_constants(model: Any, *, keep_order: bool) -> list[NDArray[Any]]:
             for port in node.inputs():
                 source = port.get_source_output().get_node()
                 if is_constant(source) and not is_inline(source):
-                    if (key := source.get_instance_id()) not in arrays:
-                        arrays[key] = source.data.copy()
-                    # One for each use, or a long run of operations runs out of registers.
-                    parameters.append(op.parameter(arrays[key].shape, arrays[key].dtype))
-                    values.append(arrays[key])
-                    port.replace_source_output(parameters[-1].output(0))
-    model.add_parameters(parameters)
-    return values
+                    hidden_ports.append(port)
+    return _feed_from_inputs(model, hidden_ports, depths)
+
+
+def _feed_from_inputs(
+    model: Any, ports: Sequence[Any], depths: dict[int, int]
+) -> list[NDArray[Any]]:
+    """Each input adds microseconds to a call, so equal scalars in different layers share one.
+
+    Other uses get their own, or a long run of operations runs out of registers.
+    """
+    arrays: dict[object, NDArray[Any]] = {}
+    inputs: dict[tuple[object, int], Any] = {}
+    uses: Counter[tuple[object, int]] = Counter()
+    for port in ports:
+        source = port.get_source_output().get_node()
+        value = source.data
+        is_scalar = value.size == 1
+        key = (value.shape, value.dtype, value.tobytes()) if is_scalar else source.get_instance_id()
+        if key not in arrays:
+            arrays[key] = value.copy()
+        run = key, depths[port.get_node().get_instance_id()] if is_scalar else 0
+        uses[run] += 1
+        if (slot := (key, uses[run])) not in inputs:
+            inputs[slot] = op.parameter(value.shape, value.dtype)
+        port.replace_source_output(inputs[slot].output(0))
+    model.add_parameters(list(inputs.values()))
+    return [arrays[key] for key, _ in inputs]
+
+
+def _depths(nodes: Sequence[Any]) -> dict[int, int]:
+    """For each node, the most convolutions and matmuls on a path to it."""
+    counts: dict[int, int] = {}
+    for node in nodes:
+        before = (counts[x.get_node().get_instance_id()] for x in node.input_values())
+        is_layer = node.get_type_name() in (*CONVOLUTIONS, "MatMul")
+        counts[node.get_instance_id()] = max(before, default=0) + is_layer
+    return counts
 
 
 def _exposed(nodes: Sequence[Any]) -> set[int]:
