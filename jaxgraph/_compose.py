@@ -18,6 +18,7 @@ from ._core import Graph, Node, Note
 from ._core.edit import close_calls, open_calls
 from ._core.report import count
 from ._jax.subjaxprs import CALL, nested_equations
+from ._primitives import multiplies
 from ._transform import Pass, check_graph
 
 Function = TypeVar("Function", bound=Callable[..., Graph])
@@ -55,6 +56,17 @@ class Reach:
 
     def finds(self, node: Node) -> bool:
         return self.is_in is not None and self.is_in(node, list(nested_equations(node.eqn)))
+
+
+def engine_reach(name: str) -> Reach:
+    """That of a backend in `ENGINES`."""
+    return Reach(
+        name,
+        f"backend {name!r}",
+        enters=ENCLOSING,
+        seeks="a matmul or convolution",
+        is_in=lambda node, _: bool(node.region) and multiplies(node.eqn),
+    )
 
 
 def is_engine_call(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxgraph._compose import ENCLOSING, Reach
+from jaxgraph._compose import engine_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._jax.equations import bind_inputs, unusual_shapes
 from jaxgraph._primitives import multiplies
@@ -22,13 +22,7 @@ _NAME = "auto"
 _log = logging.getLogger("jaxgraph")
 
 
-@Reach(
-    _NAME,
-    f"backend {_NAME!r}",
-    enters=ENCLOSING,
-    seeks="a matmul or convolution",
-    is_in=lambda node, _: bool(node.region) and multiplies(node.eqn),
-)
+@engine_reach(_NAME)
 def _auto(
     graph: Graph, *, dedup_subgraph: bool, precision: Literal["f32", "bf16"] = "f32"
 ) -> Graph:

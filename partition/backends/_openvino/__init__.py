@@ -9,7 +9,7 @@ from jax.extend.core import Var
 
 from jaxgraph._analysis import constant_values
 from jaxgraph._analysis.precision import Float32Needs
-from jaxgraph._compose import ENCLOSING, Reach
+from jaxgraph._compose import engine_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import MismatchError
 from jaxgraph._jax.subjaxprs import equations
@@ -25,13 +25,7 @@ _NAME = "openvino"
 _log = logging.getLogger("jaxgraph")
 
 
-@Reach(
-    _NAME,
-    f"backend {_NAME!r}",
-    enters=ENCLOSING,
-    seeks="a matmul or convolution",
-    is_in=lambda node, _: bool(node.region) and multiplies(node.eqn),
-)
+@engine_reach(_NAME)
 def _openvino(
     graph: Graph,
     *,
