@@ -9,6 +9,7 @@ from . import chart
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = (
+    "train_step",
     "inference",
     "partitioning",
     "planning",

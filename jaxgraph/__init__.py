@@ -5,6 +5,7 @@ from ._attrs import annotate
 from ._core import Graph, Node, Note, Region, trace
 from ._draw import draw
 from ._errors import GraphError, MismatchError
+from ._optimize import optimize
 from ._patterns import Rule, rewrite
 from ._transform import transform
 from ._verify import verify
@@ -22,6 +23,7 @@ __all__ = [
     "draw",
     "ops",
     "optim",
+    "optimize",
     "optimize_for",
     "partition",
     "passes",

@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Graph])
 ENGINES = ("openvino", "auto")
 ENCLOSING = ("place", "rematerialize")
 """Their regions only say where and when their nodes run."""
-REPEATABLE = (*ENGINES, *ENCLOSING, "attention", "bfloat16", "channels_last")
+REPEATABLE = (*ENGINES, *ENCLOSING, "attention", "blockwise", "bfloat16", "channels_last")
 """They keep a program's meaning, so another pass may run ahead of them."""
 
 
@@ -117,6 +117,8 @@ def _run_inside(reach: Reach, run: Pass, graph: Graph) -> Graph:
     def opens(node: Node) -> bool:
         if is_engine_call(node):
             return node.params["callee"].maker in reach.precedes and reach.finds(node)
+        if node.op == CALL and node.params["callee"].is_editable:
+            return node.params["callee"].maker in reach.enters
         return node._maker in reach.enters
 
     opened = open_calls(graph, opens)

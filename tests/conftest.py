@@ -7,6 +7,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks import absent_gpu
+
 XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -38,6 +40,7 @@ def is_optimized(item):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "optimized: compile with XLA's defaults, as users do")
+    config.addinivalue_line("markers", "gpu_compiler: compile for an absent card; see .ci/gpu")
     compile_quickly(True)
 
 
@@ -47,6 +50,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_compiler") and not absent_gpu.has_compiler():
+        pytest.skip("JAX's CUDA plugin is not installed; .ci/gpu runs this test")
     quickly = not is_optimized(item)
     if jax.config.read("jax_disable_most_optimizations") != quickly:
         compile_quickly(quickly)

@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxgraph as jg
 from jaxgraph._analysis import index
+from jaxgraph._analysis.memory import temporary_bytes
 from jaxgraph._jax.interpreter import rebind
 from jaxgraph._primitives import Fate, axis_map, flops
 
@@ -58,7 +59,7 @@ def test_reversing_a_kept_axis_reverses_that_axis_of_the_result(name):
 
 
 def test_an_unknown_primitive_is_opaque():
-    (node,) = jg.trace(lambda x: lax.top_k(x, 2), X).nodes
+    (node,) = jg.trace(lambda x: lax.approx_max_k(x, 2), X).nodes
     assert axis_map(node.eqn) is None
 
 
@@ -87,7 +88,8 @@ def test_the_index_of_a_graph():
     assert list(filter(facts.is_constant, graph.nodes)) == [exp]
     assert facts.ancestors(tanh.outputs) == [exp, mul, tanh]
     assert facts.ancestors(tanh.outputs, lambda node: node is not mul) == [mul, tanh]
-    assert facts.peak_bytes == 2 * X.nbytes
+    assert temporary_bytes(graph, "cpu") == 0  # All of it fuses.
+    assert temporary_bytes(jg.trace(lambda x: jnp.exp(x @ x.mT).sum(), X), "cpu") == 4 * 2 * 3 * 3
 
 
 def test_an_index_does_not_keep_its_graph():

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 from jax.extend.core import Var
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._core.order import live_nodes
 from jaxgraph._jax.equations import is_ordered
-from jaxgraph._jax.types import Value, byte_size, variables
+from jaxgraph._jax.types import Value, variables
 
 
 class Index:
@@ -44,12 +45,7 @@ class Index:
     @cached_property
     def live(self) -> dict[Node, None]:
         """The nodes that have an effect or feed a result, in order."""
-        needed, found = set(self.returned), []
-        for node in reversed(self.nodes):
-            if is_ordered(node.eqn) or not needed.isdisjoint(node.eqn.outvars):
-                needed.update(variables(node.eqn.invars))
-                found.append(node)
-        return dict.fromkeys(reversed(found))
+        return dict.fromkeys(live_nodes(self.nodes, self.returned))
 
     @cached_property
     def constants(self) -> frozenset[Var]:
@@ -80,28 +76,6 @@ class Index:
                 found.add(node)
                 pending += node.eqn.invars if through(node) else ()
         return sorted(found, key=self.positions.__getitem__)
-
-    @cached_property
-    def last_uses(self) -> dict[Var, int]:
-        """For each result of a node, the position of its last reader. One past the last node's if
-        the graph returns it, and its own node's if nothing reads it."""
-        last = {value: self.positions[node] for value, node in self.producers.items()}
-        for value in last.keys() & self._users.keys():
-            last[value] = self.positions[self._users[value][-1]]
-        return last | dict.fromkeys(self.returned & last.keys(), len(self.nodes))
-
-    @cached_property
-    def peak_bytes(self) -> int:
-        """The most bytes of results that are alive at once, if each node runs by itself in turn."""
-        freed: dict[int, int] = defaultdict(int)
-        for value, position in self.last_uses.items():
-            freed[position] += byte_size(value)
-        alive = peak = 0
-        for position, node in enumerate(self.nodes):
-            alive += sum(map(byte_size, node.eqn.outvars))
-            peak = max(peak, alive + max((index(b).peak_bytes for b in node.bodies), default=0))
-            alive -= freed[position]
-        return peak
 
     @cached_property
     def _users(self) -> dict[Var, list[Node]]:

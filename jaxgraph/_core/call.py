@@ -4,6 +4,7 @@ It holds a reference jaxpr of what it computes, which any pass may read. Its `Ca
 implementation when the call is lowered, and says where derivatives come from.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -33,6 +34,14 @@ class Target(NamedTuple):
         aliases = {*self.platforms, *("gpu" for name in self.platforms if name in ("cuda", "rocm"))}
         return len(self.platforms) == 1 and not aliases.isdisjoint(names)
 
+    @property
+    def shards(self) -> int:
+        """Among how many devices XLA may split an array. Inside `shard_map`, the user has."""
+        axes = self.module.axis_context
+        if isinstance(axes, mlir.SPMDAxisContext):
+            return math.prod(n for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
+        return int(axes.num_devices)
+
 
 class Call(NamedTuple):
     """Call it on arrays to put it into the program that is being traced."""
@@ -59,6 +68,8 @@ class Callee:
     """It always runs its reference, and differs only in its derivatives."""
     is_checkpoint = False
     """It is a wrapper that takes everything from its reference, so that is a body to edit."""
+    is_editable = False
+    """Its implementation is made from its reference, so `remake` loses nothing."""
     derives_from_reference = False
     """Its derivatives are known to be its reference's, up to rounding, so `remake` keeps them."""
 
@@ -67,6 +78,10 @@ class Callee:
 
     def implementation(self, call: Call, target: Target) -> Flat:
         return call.run_reference
+
+    def scratch_bytes(self, call: Call, platform: str) -> int | None:
+        """About what it holds while it runs. None if that is what its reference would hold."""
+        return None
 
     def remake(self, function: Flat) -> Flat:
         """What an edited reference becomes: by default, the implementation is given up."""

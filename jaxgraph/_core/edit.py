@@ -18,7 +18,7 @@ from jaxgraph._jax.types import Value
 
 from .inline import Inliner, calls_within, fixed_values
 from .node import Node, Region
-from .order import CycleError, describe_path, schedule
+from .order import CycleError, describe_path, live_nodes, schedule
 from .replacement import trace_replacement
 from .view import GraphView
 
@@ -47,7 +47,7 @@ def replace(graph: G, replacements: Mapping[Region, Callable[..., Any]]) -> G:
                 "Make a region with graph.region(nodes)."
             )
         call = calls.get(region)
-        nodes = (call,) if call else region.nodes
+        nodes = [call] if call else [n for n in region.nodes if n not in region._borrowed]
         places = [graph._place_of(node) for node in nodes]
         for node in nodes:
             _claim(node, region, owners)
@@ -68,6 +68,23 @@ def replace(graph: G, replacements: Mapping[Region, Callable[..., Any]]) -> G:
     gone = {node._lineage for node in owners}
     notes = tuple(n for n in graph.notes if not (n.node and n.node._lineage in gone))
     return dataclasses.replace(edited, notes=notes)
+
+
+def without_dead_nodes(graph: G) -> G:
+    """Without the top-level nodes that neither have an effect nor feed a result."""
+    live = tuple(live_nodes(graph.nodes, graph.outputs))
+    return graph if len(live) == len(graph.nodes) else dataclasses.replace(graph, nodes=live)
+
+
+def replace_bodies(graph: G, edited: Mapping[Node, Sequence[GraphView]]) -> G:
+    """A graph in which these top-level nodes run other bodies, of the same types."""
+
+    def with_own(node: Node) -> Node:
+        eqn = with_bodies(node.eqn, [body.jaxpr for body in edited[node]])
+        return dataclasses.replace(node, eqn=eqn, bodies=tuple(edited[node]) if node.bodies else ())
+
+    nodes = tuple(with_own(node) if node in edited else node for node in graph.nodes)
+    return dataclasses.replace(graph, nodes=nodes) if edited else graph
 
 
 def set_attrs(graph: G, attrs: Mapping[Node, Mapping[str, AttrValue]]) -> G:
@@ -235,7 +252,7 @@ class _Splicer:
         inputs = self._read(swap.inputs)
         results: Sequence[Value]
         if region.name is None:
-            self._built.calls = calls_within(region)
+            self._built.calls, self._built.enclosing = calls_within(region), first._enclosing
             results = self._built.inline(swap.body, inputs, first.eqn.source_info)
         else:
             first_slot = {value: slot for slot, value in reversed(list(enumerate(swap.outputs)))}

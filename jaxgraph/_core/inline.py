@@ -47,7 +47,7 @@ class Inliner:
         self.constants: dict[Var, Any] = {}
         self._graph_type = graph_type
         self._fixed = dict(fixed)
-        self._enclosing = enclosing
+        self.enclosing = enclosing
         self._constant_vars: dict[tuple[int, object], Var] = {}
 
     def graph(self, closed: ClosedJaxpr, inputs: Sequence[Var]) -> Any:
@@ -98,7 +98,7 @@ class Inliner:
     def _again(self, call: Node, eqn: JaxprEqn) -> Node:
         inside = call.bodies[0] if call.bodies else call._inside
         return dataclasses.replace(
-            call, eqn=eqn, bodies=(), _enclosing=self._enclosing, _inside=inside
+            call, eqn=eqn, bodies=(), _enclosing=self.enclosing, _inside=inside
         )
 
     def _constant(self, var: Var, value: Any) -> Var:
@@ -113,7 +113,7 @@ class Inliner:
         bodies = tuple(self.body(body, eqn.source_info) for body in bodies_of(eqn))
         if bodies:
             eqn = with_bodies(eqn, [body.jaxpr for body in bodies])
-        return Node(eqn, bodies, None, self._enclosing)
+        return Node(eqn, bodies, None, self.enclosing)
 
     def body(self, body: Body, source: SourceInfo) -> GraphView:
         inputs = [Var(var.aval) for var in body.jaxpr.jaxpr.invars]
@@ -122,5 +122,5 @@ class Inliner:
             for inner, outer in zip(inputs, body.invariants, strict=False)
             if not isinstance(outer, Literal) and outer in self._fixed
         }
-        inliner = Inliner(self._graph_type, fixed, (source, *self._enclosing), self.calls)
+        inliner = Inliner(self._graph_type, fixed, (source, *self.enclosing), self.calls)
         return inliner.graph(body.jaxpr, inputs)

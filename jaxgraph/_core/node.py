@@ -15,6 +15,7 @@ from jax.extend.source_info_util import SourceInfo
 from jaxgraph._attrs import AttrValue, read_attrs
 from jaxgraph._jax.equations import assemble, rewire
 from jaxgraph._jax.interpreter import Hook, Values, evaluate
+from jaxgraph._jax.names import is_transposed
 from jaxgraph._jax.source import short, user_line
 from jaxgraph._jax.types import Value, is_ref
 
@@ -69,6 +70,11 @@ class Node:
         """`file:line` of the user's code that made this node; empty if JAX recorded none."""
         return user_line((self.eqn.source_info, *self._enclosing))
 
+    @property
+    def _is_backward(self) -> bool:
+        """Whether it is in a backward pass, or in a body that is."""
+        return any(map(is_transposed, (self.eqn.source_info, *self._enclosing)))
+
     def __str__(self) -> str:
         return f"{self.region.name if self.region else self.op} at {short(self.source)}"
 
@@ -96,6 +102,9 @@ class Region:
     _is_high: bool
     # What it runs since a later pass edited its inside. Calling it must not undo that.
     _edited: ClosedJaxpr | None = None
+    # Those of its nodes that it computes again. They also stay where they are, if anything else
+    # needs them, and may be in other regions too.
+    _borrowed: frozenset[Node] = frozenset()
 
     @cached_property
     def jaxpr(self) -> ClosedJaxpr:

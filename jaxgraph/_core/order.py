@@ -7,6 +7,7 @@ from jax.extend.core import Literal, Var
 
 from jaxgraph._jax.calls import donated_inputs
 from jaxgraph._jax.equations import is_ordered
+from jaxgraph._jax.types import Value, variables
 
 from .node import Node
 
@@ -36,6 +37,16 @@ def predecessors(nodes: Sequence[Node]) -> list[list[int]]:
         for value in eqn.outvars:
             producer[value] = position
     return waits_for
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Those that have an effect or feed an output, in order."""
+    needed, found = set(variables(outputs)), []
+    for node in reversed(nodes):
+        if is_ordered(node.eqn) or not needed.isdisjoint(node.eqn.outvars):
+            needed.update(variables(node.eqn.invars))
+            found.append(node)
+    return found[::-1]
 
 
 class CycleError(Exception):

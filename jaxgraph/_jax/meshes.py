@@ -4,7 +4,7 @@ Under Explicit axes a sharding is part of an array's type, and every operation m
 does to it. Code that is to serve both kinds of mesh runs under Auto axes, and converts at its edge.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.sharding import (
 )
 
 from .equations import replay
+from .types import Value, aval_of
 
 NO_MESH = AbstractMesh((), ())
 # The primitives that only say how their operand is spread over a mesh.
@@ -51,6 +52,26 @@ def as_automatic(x: Any) -> Any:
     if not mesh.explicit_axes or here.empty or here != automatic(mesh):
         return x
     return retype(x, here, PartitionSpec())
+
+
+def on_automatic_axes(
+    function: Callable[..., Sequence[Any]], results: Sequence[Value]
+) -> Callable[..., Sequence[Any]]:
+    """The function, run with any Explicit axes made Auto.
+
+    Its first results get these values' types. Any others stay Auto, for another such function.
+    """
+
+    def run(*arrays: Any) -> Sequence[Any]:
+        meshes = [get_abstract_mesh(), *(typed_sharding(x).mesh.abstract_mesh for x in arrays)]
+        if (mesh := next((x for x in meshes if x.explicit_axes), None)) is None:
+            return function(*arrays)
+        with use_abstract_mesh(automatic(mesh)):
+            found = function(*map(as_automatic, arrays))
+        specs = [aval_of(value).sharding.spec for value in results]
+        return [*map(retype, found, [mesh] * len(specs), specs), *found[len(specs) :]]
+
+    return run
 
 
 def as_jit_places(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
 
 from .source import is_library, is_machinery
 from .subjaxprs import CALL
@@ -47,7 +48,11 @@ def scopes_of(eqn: JaxprEqn) -> list[str]:
 
 def is_backward(eqn: JaxprEqn) -> bool:
     """Whether it is part of a backward pass."""
-    stack = eqn.source_info.name_stack.stack
+    return is_transposed(eqn.source_info)
+
+
+def is_transposed(record: SourceInfo) -> bool:
+    stack = record.name_stack.stack
     return any(entry.name == "transpose" and type(entry).__name__ != "Scope" for entry in stack)
 
 

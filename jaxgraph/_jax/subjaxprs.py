@@ -60,12 +60,14 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[ClosedJaxpr]) -> JaxprEqn:
             changes = {"cond_jaxpr": bodies[0], "body_jaxpr": bodies[1]}
         case "cond":
             changes = {"branches": tuple(bodies)}
-        case "remat2":
+        case "remat2" | "shard_map":
             changes = {"jaxpr": bodies[0].jaxpr}
         case name:
             changes = {"reference" if name == CALL else "jaxpr": bodies[0]}
     params = eqn.params | changes
-    if eqn.effects or any(body.effects for body in bodies):
+    has_effects = eqn.effects or any(body.effects for body in bodies)
+    # JAX 0.10 cannot work out those of a shard_map, so its body must keep them.
+    if has_effects and eqn.primitive.name != "shard_map":
         return with_params(eqn, params)
     return eqn.replace(params=params)
 

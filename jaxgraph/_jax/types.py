@@ -24,8 +24,16 @@ def shape_of(value: Value) -> tuple[Any, ...]:
     return tuple(getattr(value.aval, "shape", ()))
 
 
+def size_of(value: Value) -> Any:
+    return math.prod(shape_of(value))
+
+
 def dtype_of(value: Value) -> Any:
     return aval_of(value).dtype
+
+
+def is_float(value: Value) -> bool:
+    return bool(jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.floating))
 
 
 def variables(values: Iterable[Value]) -> list[Var]:
@@ -70,7 +78,10 @@ def as_array(x: Any, aval: Aval) -> Any:
 
 def conform(x: Any, aval: Aval) -> Any:
     """Like `as_array`, and also varying over the same `shard_map` axes as `aval`."""
-    x = as_array(x, aval)
+    return varying_like(as_array(x, aval), aval)
+
+
+def varying_like(x: Any, aval: Aval) -> Any:
     missing = varying_axes(aval) - varying_axes(jax.typeof(x))
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 

@@ -1,6 +1,15 @@
 """One table of what each primitive does to axes, and what it costs. It knows nothing of `Graph`."""
 
 from .axes import AxisMap, AxisUse, Fate, reshape_groups
+from .cuts import (
+    Cut,
+    EquationCut,
+    Straddles,
+    cut_from_operand,
+    cut_from_result,
+    is_looked_up,
+    resized_params,
+)
 from .table import (
     COMMUTATIVE,
     CONTRACTIONS,
@@ -38,11 +47,18 @@ __all__ = [
     "VIEWS",
     "AxisMap",
     "AxisUse",
+    "Cut",
+    "EquationCut",
     "Fate",
+    "Straddles",
     "axis_map",
+    "cut_from_operand",
+    "cut_from_result",
     "flops",
+    "is_looked_up",
     "multiplies",
     "reordered_params",
     "reshape_groups",
+    "resized_params",
     "terms_per_result",
 ]

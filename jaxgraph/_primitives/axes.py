@@ -32,7 +32,7 @@ class AxisUse(NamedTuple):
 
 # For each operand, what becomes of each of its axes. A result's axis that none becomes is new.
 AxisMap: TypeAlias = tuple[tuple[AxisUse, ...], ...]
-AxisRule: TypeAlias = Callable[[JaxprEqn], AxisMap]
+AxisRule: TypeAlias = Callable[[JaxprEqn], AxisMap | None]
 
 
 def as_axes(named: int | Sequence[int]) -> tuple[int, ...]:
@@ -79,6 +79,12 @@ def _in_place(eqn: JaxprEqn, mixed: Collection[int]) -> AxisMap:
 def elementwise(eqn: JaxprEqn) -> AxisMap:
     operands, result = _shapes(eqn)
     return tuple(_onto(shape, range(len(shape)), result) for shape in operands)
+
+
+def bitcast(eqn: JaxprEqn) -> AxisMap | None:
+    """Between types of different widths it adds or drops an axis."""
+    (shape,), result = _shapes(eqn)
+    return elementwise(eqn) if shape == result else None
 
 
 def along(param: str) -> AxisRule:

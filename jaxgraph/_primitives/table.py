@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jaxgraph._jax.subjaxprs import equations
-from jaxgraph._jax.types import shape_of
+from jaxgraph._jax.types import shape_of, size_of
 
 from . import axes
 from .axes import AxisMap, AxisRule, Fate, as_axes
 
 CONVOLUTION = "conv_general_dilated"
-
-
-def _size(value: Any) -> Any:
-    return math.prod(shape_of(value))
 
 
 def terms_per_result(eqn: JaxprEqn) -> Any:
@@ -31,23 +27,27 @@ def _free(eqn: JaxprEqn) -> int:
 
 
 def _per_result(eqn: JaxprEqn) -> Any:
-    return _size(eqn.outvars[0])
+    return size_of(eqn.outvars[0])
 
 
 def _per_operand(eqn: JaxprEqn) -> Any:
-    return _size(eqn.invars[0])
+    return size_of(eqn.invars[0])
+
+
+def _per_hash(eqn: JaxprEqn) -> Any:
+    return 110 * size_of(eqn.outvars[0])  # twenty rounds of five operations, and the keys
 
 
 def _per_update(eqn: JaxprEqn) -> Any:
-    return _size(eqn.invars[2])
+    return size_of(eqn.invars[2])
 
 
 def _per_window(eqn: JaxprEqn) -> Any:
-    return _size(eqn.outvars[0]) * math.prod(eqn.params["window_dimensions"])
+    return size_of(eqn.outvars[0]) * math.prod(eqn.params["window_dimensions"])
 
 
 def _multiply_adds(eqn: JaxprEqn) -> Any:
-    return 2 * _size(eqn.outvars[0]) * terms_per_result(eqn)
+    return 2 * size_of(eqn.outvars[0]) * terms_per_result(eqn)
 
 
 class Traits(NamedTuple):
@@ -92,6 +92,9 @@ TABLE: dict[str, Traits] = {
     **_pointwise("neg select_n sub", "linear"),
     **_pointwise("convert_element_type", "linear cast", _free),
     **_pointwise("copy name pvary stop_gradient", "linear identity", _free),
+    **_group("bitcast_convert_type", axes.bitcast, _free),
+    **_group("iota", axes.elementwise, _free),
+    **_group("threefry2x32", axes.elementwise, _per_hash),
     **_group("reshard sharding_constraint", axes.elementwise, _free, "linear placement"),
     **_group("device_put", None, _free, "linear placement"),
     **_group("transpose", axes.transpose, _free, "linear view"),
@@ -123,6 +126,7 @@ TABLE: dict[str, Traits] = {
     **_along("cumsum", "axis", _per_operand, "linear"),
     **_along("cumprod cummax cummin cumlogsumexp", "axis", _per_operand),
     **_group("sort", axes.along("dimension"), _per_operand),
+    **_group("top_k", axes.along("axis"), _per_operand),
     **_group("reduce_window_sum", axes.window, _per_window, "linear", per_axis=_WINDOWS),
     **_group(
         "reduce_window_max reduce_window_min select_and_scatter_add select_and_gather_add",

@@ -59,7 +59,7 @@ def _row_axes(few: Value, many: Value) -> set[int]:
 
 
 def _works_along(eqn: JaxprEqn, operand_axes: Sequence[set[int]], result_axes: set[int]) -> bool:
-    if (operands := axis_map(eqn)) is None:
+    if not (operands := axis_map(eqn)):  # It is opaque, or counts positions.
         return True
     return any(
         use.fate not in (Fate.KEPT, Fate.STRETCHED) and (axis in axes or use.result in result_axes)

@@ -21,7 +21,7 @@ from jaxgraph._transform import Pass, Transformed
 from ._devices import Device, assign_devices, groups_of, notes_on_gathering
 
 # Their regions could hold nodes of several groups.
-_GROUP_BLIND = ("attention", "bfloat16", "channels_last", "rematerialize", *ENGINES)
+_GROUP_BLIND = ("attention", "blockwise", "bfloat16", "channels_last", "rematerialize", *ENGINES)
 _UNDER_JIT = (
     "it is placed on devices with passes.place, and a jit, scan or other trace around it would "
     "run it as one program on one device. Call it, or jax.grad of it, outside jit: each region is "

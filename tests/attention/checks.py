@@ -1,12 +1,10 @@
 """Helpers for the tests of the attention backend."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
 import jaxgraph as jg
-from tests.backends.checks import agree, equations, normal, with_gradient
+from tests.backends.checks import agree, largest_lowered, normal, with_gradient
 
 # All different. Even blocks compile in half the time, so only some tests have others.
 B, H, T, S, D = 2, 3, 10, 13, 4
@@ -28,10 +26,7 @@ def blocked(fn, block_size=BLOCK, **options):
 
 
 def largest(fn, *args, having=(T, S)):
-    """The elements in the largest array that `fn` makes with axes of all these lengths."""
-    shapes = [getattr(v.aval, "shape", ()) for e in equations(fn, *args) for v in e.outvars]
-    fits = [s for s in shapes if all(s.count(n) >= having.count(n) for n in having)]
-    return max(map(math.prod, fits), default=0)
+    return largest_lowered(jax.jit(fn).lower(*args), having)
 
 
 def check(fn, *args, regions=1, having=(T, S), may_hold=0, block_size=BLOCK, **tolerances):

@@ -142,7 +142,7 @@ def test_after_a_backend_of_the_user(select, reason):
 def test_only_long_sequences_get_loops():
     fast = jg.optimize_for(causal, "attention")
     assert "too few for blocks" in notes(fast.graph(*qkv()))
-    assert not named("scan", fast, *qkv())
+    assert not named("jaxgraph_call", fast, *qkv())
     long = [np.zeros((2, 4096, D), np.float32)] * 3
     assert largest(fast, *long, having=(4096,)) <= 2 * 4096**2 / 16
 
@@ -189,25 +189,39 @@ def in_custom_derivative(*args):
     return wrapped(*args)
 
 
+SQUARE = [x[0, 0] for x in qkv(keys=T)]  # so that axes can be confused
+UNUSUAL = {
+    "in shard_map": in_shard_map,
+    "dropout": with_softmax(dropout),
+    "scores used": penalises_scores,
+    "over queries": with_softmax(lambda s: jax.nn.softmax(s, 0)),
+    "over all": with_softmax(lambda s: jax.nn.softmax(s, (0, 1))),
+    "rolled": with_softmax(lambda s: jax.nn.softmax(s)[::-1]),
+    "own derivative": with_softmax(sharpened),
+    "stopped": with_softmax(lambda s: (e := jnp.exp(s)) / lax.stop_gradient(e.sum(1))[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_attention_runs_in_blocks_as_it_is_written(name):
+    fast = blocked(UNUSUAL[name])
+    assert "at a time" in notes(fast.graph(*SQUARE))
+    agree(UNUSUAL[name], fast, *SQUARE, use=with_gradient)
+
+
 NEAR_MISSES = {
-    "in shard_map": (in_shard_map, "Apply it to the function inside it"),
     "in a custom derivative": (in_custom_derivative, "Apply it to the function inside it"),
-    "dropout": (with_softmax(dropout), "dropout on its weights"),
     "weights returned": (returns_weights, "also needed as an output"),
-    "scores used": (penalises_scores, "also needed by reduce_sum at test_backend.py"),
-    "differentiated": (jax.grad(lambda *xs: attend(*xs).sum(), (0, 1, 2)), "before jax.grad"),
-    "over queries": (with_softmax(lambda s: jax.nn.softmax(s, 0)), "more than one row"),
-    "over all": (with_softmax(lambda s: jax.nn.softmax(s, (0, 1))), "more than one row"),
-    "rolled": (with_softmax(lambda s: jax.nn.softmax(s)[::-1]), "more than one row"),
-    "own derivative": (with_softmax(sharpened), "custom derivative"),
+    "sorted": (with_softmax(lambda s: jax.nn.softmax(s).sort(0).sort(1)), "sort at test_backend"),
     "no softmax": (with_softmax(lambda s: s / (1 + jnp.exp(-s))), "found no softmax attention"),
+    "a loss head": (jax.grad(lambda q, k, _: jax.nn.logsumexp(q @ k.T, 1).sum()), "found no"),
 }
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_miss(name):
     model, reason = NEAR_MISSES[name]
-    graph = jg.trace(model, *(x[0, 0] for x in qkv(keys=T)))  # square, so that axes can be confused
+    graph = jg.trace(model, *SQUARE)
     result = partition.split("attention", block_size=BLOCK)(graph)
     assert result.nodes == graph.nodes
     assert reason in notes(result)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgraph as jg
-from jaxgraph.passes._attention import sharing, standard
+from jaxgraph.passes._attention import planner
 from tests.backends.checks import agree, equations, normal, with_gradient
 
 from .checks import attend, blocked
@@ -31,13 +31,12 @@ def test_they_are_proved_causal_and_traced_once_and_keep_their_own_scopes(monkey
                 x = masked(x, np.tri(8, dtype=bool))
         return x
 
-    traces = calls_of(monkeypatch, sharing, "trace_replacement")
-    proofs = calls_of(monkeypatch, standard, "apart")
+    proofs = calls_of(monkeypatch, planner, "StandardAttention")
     graph = blocked(model, 2).graph(X)
     assert ["skips most" in note.message for note in graph.notes] == [True] * 3
-    assert len(traces) == 1 and len(proofs) == 2  # the fill and the mask
-    matmuls = [node for node in jg.trace(graph, X).walk() if node.op == "dot_general"]
-    assert [node.attrs["depth"] for node in matmuls] == [0] * 8 + [1] * 8 + [2] * 8
+    calls = [node for node in jg.trace(graph, X).walk() if node.op == "jaxgraph_call"]
+    assert len(proofs) == len({id(node.params["reference"]) for node in calls}) == 1
+    assert [node.attrs["depth"] for node in calls] == [0, 1, 2]
     scopes = {str(eqn.source_info.name_stack).split("/")[0] for eqn in equations(graph, X)}
     assert scopes >= {"layer0", "layer1", "layer2"}
 
@@ -51,10 +50,10 @@ def test_layers_that_share_a_mask_from_outside_their_scopes(monkeypatch):
         with jg.annotate(lr_mult=2):
             return masked(x, mask)
 
-    traces = calls_of(monkeypatch, sharing, "trace_replacement")
+    proofs = calls_of(monkeypatch, planner, "StandardAttention")
     graph = blocked(model, 2).graph(X)
-    assert len(graph.regions) == 4 and len(traces) == 2
-    comparisons = [node for node in jg.trace(graph, X).walk() if node.op == "lt"]
+    assert len(graph.regions) == 4 and len(proofs) == 1
+    comparisons = [node for region in graph.regions for node in region.nodes if node.op == "lt"]
     assert [dict(node.attrs) for node in comparisons] == [{}] * 4
 
 

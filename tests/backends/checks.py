@@ -1,5 +1,8 @@
 """Helpers for the tests of the rewriting backends."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +31,14 @@ def equations(fn, *args):
 
 def named(op, fn, *args):
     return [eqn for eqn in equations(fn, *args) if eqn.primitive.name == op]
+
+
+def largest_lowered(program, having):
+    """The elements in its largest array with axes of all these lengths."""
+    sizes = set(re.findall(r"tensor<((?:\d+x)+)", program.as_text()))
+    shapes = [[int(n) for n in text.split("x")[:-1]] for text in sizes]
+    fits = [s for s in shapes if all(s.count(n) >= having.count(n) for n in having)]
+    return max(map(math.prod, fits), default=0)
 
 
 def with_gradient(fn):

@@ -62,7 +62,7 @@ def fired(graph):
         "rewrite": "tanh" not in ops,
         "rematerialize": "recompute" in calls,
         "place": "stage" in calls,
-        "attention": "scan" in ops,
+        "attention": "attention" in calls,
         "channels_last": (0, 3, 1, 2) in layouts,
     }
     makers = {eqn.params["callee"].maker for eqn in eqns if eqn.primitive.name == CALL}

@@ -102,7 +102,7 @@ TANH = jg.Rule("tanh", lambda x: jnp.tanh(x), lambda x: 2 * jax.lax.logistic(2 *
 PASSES = {
     "rewrite": (plain, jg.rewrite(TANH), named("logistic")),
     "rematerialize": (deep, passes.rematerialize(), is_checkpoint),
-    "attention": (attending, partition.split("attention", block_size=16), named("scan")),
+    "attention": (attending, partition.split("attention", block_size=16), made_by("attention")),
     "channels_last": (convolving, partition.split("channels_last"), is_channels_last),
     "bfloat16": (plain, partition.split("bfloat16"), made_by("bfloat16")),
     "openvino": (plain, partition.split("openvino"), made_by("openvino")),

@@ -24,7 +24,7 @@ from .support import select
 @Reach(
     NAME,
     f"backend {NAME!r}",
-    enters=(*ENCLOSING, "attention", "channels_last"),
+    enters=(*ENCLOSING, "attention", "blockwise", "channels_last"),
     seeks="a matmul or convolution",
     is_in=lambda _, eqns: any(select(Node(eqn)) for eqn in eqns),
     idle=f"Backend {NAME!r} found no product left to take.",

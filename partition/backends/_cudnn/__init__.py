@@ -1,6 +1,14 @@
-"""cuDNN's flash attention, which the attention pass calls where a region is the standard one."""
+"""cuDNN's flash attention, which the attention pass calls where a chain is the standard one."""
 
-from .callee import flash_attention
-from .kernel import FlashKernel, is_installed
+from .callee import FlashAttention
+from .kernel import FlashKernel, is_installed, no_log_sum_exp
+from .masks import MaskedKernel, with_terms
 
-__all__ = ["FlashKernel", "flash_attention", "is_installed"]
+__all__ = [
+    "FlashAttention",
+    "FlashKernel",
+    "MaskedKernel",
+    "is_installed",
+    "no_log_sum_exp",
+    "with_terms",
+]

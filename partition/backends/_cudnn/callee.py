@@ -9,26 +9,22 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxgraph._core.call import Call, Callee, Flat, Target
 from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.tracing import of_some
+from jaxgraph._jax.types import varying_like
 
 from . import limits
-from .kernel import FlashKernel, no_log_sum_exp
-
-
-def flash_attention(
-    plain: Callable[..., Any], kernel: FlashKernel, constants: Sequence[Any], qkv: Sequence[Any]
-) -> Any:
-    """`plain(constants, *qkv)`, which the kernel computes from `qkv` alone."""
-    return FlashAttention(plain, kernel, len(constants))(*constants, *qkv)[0]
+from .kernel import no_log_sum_exp
+from .masks import MaskedKernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FlashAttention(Callee):
-    """Every kind takes the constants, then queries, keys and values.
+    """Every kind takes the masks and biases, and then queries, keys and values.
 
     "forward" gives the result, and "saving" the log-sum-exp too. "tangent" and "backward" take
     those two as well, and then the tangents of the `varying` operands, or the result's cotangent.
@@ -36,12 +32,10 @@ class FlashAttention(Callee):
 
     maker = "attention"
 
-    # Of the list of constants, queries, keys and values.
+    # Of the list of masks and biases, queries, keys and values, for any number of batch axes.
     plain: Callable[..., Any]
-    kernel: FlashKernel
-    constants: int
+    kernel: MaskedKernel
     kind: Literal["forward", "saving", "tangent", "backward"] = "forward"
-    # Which of queries, keys and values.
     varying: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
@@ -49,23 +43,43 @@ class FlashAttention(Callee):
 
     def __call__(self, *operands: Any) -> list[Any]:
         types = [jax.typeof(x) for x in operands]
-        has_kernel = self.kind != "tangent" and all(map(limits.takes, types[self.constants :]))
-        kernel = jax.make_jaxpr(self._run_kernel)(*types) if has_kernel else None
+        terms = [aval.shape for aval in types[: self._count - 3]]
+        has_kernel = (
+            self.kind != "tangent"
+            and all(map(limits.takes, types))
+            and not (
+                min(self.varying, default=len(terms)) < len(terms)
+                and limits.bias_gradient_obstacle(terms)
+            )
+        )
+        kernel = jax.make_jaxpr(self._run_checked)(*types) if has_kernel else None
         return Call(self, jax.make_jaxpr(self._run_plain)(*types), kernel)(*operands)
 
+    def saving(self, *operands: Any) -> list[Any]:
+        return replace(self, kind="saving")(*operands)
+
+    def backward(self, varying: Sequence[int], *arrays: Any) -> list[Any]:
+        return replace(self, kind="backward", varying=tuple(varying))(*arrays)
+
     def implementation(self, call: Call, target: Target) -> Flat:
-        if call.kernel is not None and limits.runs_on(target):
+        width = call.reference.in_avals[self._count - 1].shape[-1]
+        if call.kernel is not None and limits.runs_on(target, width):
             return partial(evaluate, call.kernel)
         return call.run_reference
+
+    def scratch_bytes(self, call: Call, platform: str) -> int | None:
+        if call.kernel is None or platform != "gpu":
+            return None
+        # The backward kernel sums the queries' gradient in float32.
+        return 4 * call.reference.in_avals[self._count - 3].size * (self.kind == "backward")
 
     def jvp(self, call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         if self.kind in ("tangent", "backward"):
             return super().jvp(call, primals, tangents)
-        saved = replace(self, kind="saving")(*primals)
+        saved = self.saving(*primals)
         # Only the kernel reads the log-sum-exp, and no derivative is taken through the kernel.
         slopes = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in saved]
-        given = {i: x for i, x in enumerate(tangents[self.constants :]) if type(x) is not ad.Zero}
-        if given:
+        if given := {place: x for place, x in enumerate(tangents) if type(x) is not ad.Zero}:
             linear = replace(self, kind="tangent", varying=tuple(given))
             (slopes[0],) = linear(*primals, *saved, *given.values())
         count = 2 if self.kind == "saving" else 1
@@ -81,37 +95,46 @@ class FlashAttention(Callee):
         return [None] * len(known) + [y if ad.is_undefined_primal(x) else None for y, x in pairs]
 
     def batch(self, call: Call, axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
-        count = self.constants
-        if self.varying and all(dim is None for dim in dims[count : count + 3]):
+        terms = range(self._count - 3)
+        if self.varying and all(dim is None for dim in dims[: self._count]):
             # A Jacobian: all of its rows can share the same weights.
             return super().batch(call, axis, operands, dims)
-        # The mapped axis becomes one more axis of the batch. Constants are the same all along it.
-        constants = [
-            x if dim is None else jax.lax.index_in_dim(x, 0, dim, keepdims=False)
-            for x, dim in zip(operands[:count], dims, strict=False)
-        ]
-        arrays = jax.vmap(lambda *xs: xs[count:], tuple(dims))(*operands)
-        results = replace(self, plain=jax.vmap(self.plain, (None, 0, 0, 0)))(*constants, *arrays)
+        # The mapped axis becomes one more axis of the batch, which a mask need not have.
+        arrays = list(jax.vmap(lambda *xs: xs, tuple(dims))(*operands))
+        for place in terms:
+            if dims[place] is None and place not in self.varying:
+                arrays[place] = jnp.expand_dims(operands[place], 0)
+        results = self(*arrays)
         return results, [0] * len(results)
 
-    def _run_plain(self, *operands: Any) -> list[Any]:
+    @property
+    def _count(self) -> int:
+        """Of the operands that every kind takes."""
+        return len(self.kernel.fills) + 3
+
+    def _run_plain(self, *arrays: Any) -> list[Any]:
         """It reads nothing that "saving" gave, so it may follow either implementation."""
-        constants, arrays = list(operands[: self.constants]), operands[self.constants :]
-        qkv, linear = arrays[:3], arrays[5:]
+        operands, linear = arrays[: self._count], arrays[self._count + 2 :]
+
+        def plain(*operands: Any) -> Any:
+            return self.plain(operands[:-3], *operands[-3:])
+
         if self.kind in ("forward", "saving"):
-            result = self.plain(constants, *qkv)
-            return [result] if self.kind == "forward" else [result, no_log_sum_exp(qkv[0])]
-        function = of_some(partial(self.plain, constants), qkv, self.varying)
-        primals = tuple(qkv[i] for i in self.varying)
+            result = plain(*operands)
+            rows = varying_like(no_log_sum_exp(result.shape[:-1]), jax.typeof(result))
+            return [result] if self.kind == "forward" else [result, rows]
+        function = of_some(plain, operands, self.varying)
+        primals = tuple(operands[place] for place in self.varying)
         if self.kind == "tangent":
             return [jax.jvp(function, primals, linear)[1]]
         return list(jax.vjp(function, *primals)[1](*linear))
 
-    def _run_kernel(self, *operands: Any) -> Sequence[Any]:
-        arrays = operands[self.constants :]
+    def _run_checked(self, *arrays: Any) -> Sequence[Any]:
+        if (is_exact := self.kernel.is_exact(*arrays[: self._count])) is None:
+            return self._run_kernel(*arrays)
+        return jax.lax.cond(is_exact, self._run_kernel, self._run_plain, *arrays)
+
+    def _run_kernel(self, *arrays: Any) -> list[Any]:
         if self.kind == "backward":
-            gradients = self.kernel.backward(*arrays)
-            return [gradients[i] for i in self.varying]
-        if self.kind == "saving":
-            return self.kernel.forward_saving(*arrays)
-        return self.kernel.forward(*arrays)
+            return self.kernel.backward(self.varying, *arrays)
+        return self.kernel.forward(*arrays, is_saving=self.kind == "saving")

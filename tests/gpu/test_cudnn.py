@@ -10,11 +10,11 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxgraph as jg
-from tests import absent_gpu
-from tests.absent_gpu import compiled, kernels, mesh, on, temporary_bytes
+from benchmarks import absent_gpu
+from benchmarks.absent_gpu import compiled, kernels, mesh, on, temporary_bytes
 from tests.backends.checks import agree, normal, notes, with_gradient
 
-pytestmark = absent_gpu.needs_compiler
+pytestmark = pytest.mark.gpu_compiler
 
 causal = partial(jax.nn.dot_product_attention, is_causal=True)
 
@@ -113,14 +113,36 @@ def test_shapes_at_the_limits(model, q, kv, dtype):
         (causal, array(2, 63, 2, 64), "both to be even"),
         (causal, array(2, 64, 2, 36), "36 wide"),
         (causal, array(2, 64, 2, 136), "136 wide"),
-        (lambda q, k, v: causal(q, k, v, mask=q[:, None, None, :, 0, 0] > 0), X, "mask is not"),
-        (partial(by_hand, change=lambda s: s - 1e4 * jnp.tri(256, dtype=s.dtype).T), X, "a bias"),
+        (partial(by_hand, change=jnp.tanh), X, "another change"),
     ],
 )
 def test_what_cudnn_cannot_run_lowers_without_it(model, x, reason):
     args = on(mesh(), (x, x, x))
     assert reason in notes(fast(model).graph(*args))
     assert kernels(jax.jit(trained(fast(model))).lower(*args)) == (0, 0)
+
+
+def padding(q):
+    return q[:, None, None, :, 0, 0] > 0
+
+
+MASKED = {
+    "causal and padding": lambda *qkv: causal(*qkv, mask=padding(qkv[0])),
+    "padding": lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=padding(qkv[0])),
+    "window": partial(causal, local_window_size=(63, 0)),
+    "two-sided window": partial(jax.nn.dot_product_attention, local_window_size=(9, 9)),
+    "added padding": lambda *qkv: by_hand(*qkv, change=lambda s: s - 1e9 * padding(qkv[0])),
+    "learned bias": lambda q, k, v: causal(q, k, v, bias=q[0, :, :, 0].T[:, None] * k[0, :, :1, 0]),
+}
+
+
+@pytest.mark.parametrize("cards", [1, 4])
+@pytest.mark.parametrize("name", MASKED)
+def test_masks_and_biases_in_a_differentiated_graph(name, cards):
+    step, args = trained(MASKED[name]), on(mesh(cards), [array(4, 250, 4, 64)] * 3, "data")
+    program = compiled(jg.optimize(step), *args)
+    assert kernels(program) == (1, 1), notes(jg.optimize(step).graph(*args))
+    assert not moves_data(program) or moves_data(compiled(step, *args))
 
 
 def kernel_calls(fn, *args):

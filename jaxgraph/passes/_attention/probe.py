@@ -1,0 +1,129 @@
+"""Comparing one row of a chain with standard attention and its gradient, on random numbers.
+
+Every step is known to work on one row at a time, so a row says all. Agreement at random points is
+proof only for smooth functions, so no others are let in: a clip, say, would go unseen.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of
+from jaxgraph.passes._blocks.sweeps import Piece, Step
+
+from .scores import Logits, only_rearranges
+
+Row = NDArray[Any]
+
+_SMOOTH: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "add_any": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "exp": np.exp,
+    "log": np.log,
+    "square": np.square,
+}
+# What `logsumexp` does to a row's statistics. Rows of either sign are tried.
+_OF_STATISTICS: dict[str, Callable[..., Any]] = {"abs": np.abs, "is_finite": np.isfinite}
+
+
+class NotStandard(Exception):
+    """Its argument says why, to follow "as"."""
+
+
+class Expected(NamedTuple):
+    weights: Row
+    scores_gradient: Row
+    term_gradients: Sequence[Row]
+
+
+class RowProbe:
+    """One row of random scores, cotangents, masks and biases."""
+
+    def __init__(
+        self, logits: Logits, twins: Sequence[int], keys: int, shift: float, is_empty: bool
+    ) -> None:
+        """`twins` has, for each term, the first that is the same array."""
+        self._random = random = np.random.default_rng(0)
+        self._logits, self._keys = logits, keys
+        self.scores = (random.normal(size=keys) + shift) / logits.scale
+        self.cotangent = random.normal(size=keys)
+        self.terms: list[Row] = []
+        for place, (term, twin) in enumerate(zip(logits.terms, twins, strict=True)):
+            shows = random.random(keys) < 0.7
+            shows[0], shows[-1] = True, False
+            mask = (shows & (not is_empty)) != term.is_inverted
+            fresh = random.normal(size=keys) / term.factor if term.fill is None else mask
+            self.terms.append(fresh if twin == place else self.terms[twin])
+
+    def expected(self) -> Expected:
+        terms = list(zip(self._logits.terms, self.terms, strict=True))
+        x = self._logits.scale * self.scores
+        for term, row in terms:
+            if term.fill is None:
+                x = x + term.factor * row
+            else:
+                x = np.where(row != term.is_inverted, x, term.fill)
+        weights = (e := np.exp(x - x.max())) / e.sum()
+        slope, slopes = weights * (self.cotangent - weights @ self.cotangent), []
+        for term, row in reversed(terms):
+            slopes.append(term.factor * slope)
+            slope = slope if term.fill is None else np.where(row != term.is_inverted, slope, 0)
+        return Expected(weights, self._logits.scale * slope, slopes[::-1])
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        seeds: Mapping[Step, Row],
+        leaf: Callable[[Piece], Any],
+        key: int,
+    ) -> dict[Value, Row]:
+        """What each of these steps, which all come from the seeds, gives for this row."""
+        rows: dict[Step, Row] = dict(seeds)
+        for step in steps:
+            if step not in rows:
+                operands = [rows[x.step] if x.step in rows else leaf(x) for x in step.inputs]
+                rows[step] = np.asarray(self._result(step, operands, key, rows))
+        return {step.node.outputs[0]: row for step, row in rows.items()}
+
+    def _result(self, step: Step, operands: list[Any], key: int, rows: Mapping[Step, Row]) -> Any:
+        node, (first, *_) = step.node, operands
+        is_statistic = step.outputs[0][key] is None
+        if only_rearranges(node):
+            return first
+        match node.op:
+            case op if op in _SMOOTH and is_float(node.outputs[0]):
+                return _SMOOTH[op](*operands)
+            case op if op in _OF_STATISTICS and is_statistic:
+                return _OF_STATISTICS[op](first)
+            case "integer_pow":
+                return first ** float(node.params["y"])
+            case "stop_gradient":  # It changes no derivative only if its value does not matter.
+                return first + self._random.normal(size=np.shape(first))
+            case "select_n" if len(operands) == 3:
+                return np.where(first, operands[2], operands[1])
+            case "max" if any(np.ndim(x) == 0 and x == -np.inf for x in operands):
+                return np.maximum(*operands)
+            # The derivative of a maximum finds it again.
+            case "eq" if all(piece.step in rows for piece in step.inputs):
+                return np.equal(*operands)
+            case "convert_element_type" if dtype_of(node.inputs[0]) == np.bool_:
+                return np.asarray(first, np.float64)
+            case "reduce_sum" | "reduce_max":
+                count = np.prod([shape_of(node.inputs[0])[dim] for dim in node.params["axes"]])
+                if count == 1:
+                    return first
+                if count == self._keys and step.inputs[0].cuts[key] and is_statistic:
+                    row = np.broadcast_to(first, self._keys)
+                    return row.sum() if node.op == "reduce_sum" else row.max()
+        raise NotStandard(f"{node} is no part of a plain softmax")
+
+
+def is_close(found: Row, expected: Row) -> bool:
+    scale = np.nanmax(np.abs(expected), initial=1e-3)
+    return bool(np.allclose(found, expected, rtol=0, atol=1e-11 * scale, equal_nan=True))

@@ -1,0 +1,234 @@
+"""Computing one block, with the graph's own operations and parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgraph._core import Node
+from jaxgraph._jax.equations import replay
+from jaxgraph._jax.interpreter import Values
+from jaxgraph._jax.meshes import SHARDINGS, replay_here
+from jaxgraph._jax.types import aval_of, conform, dtype_of, shape_of
+from jaxgraph._primitives import is_looked_up, resized_params
+
+from .sweeps import Cuts, Piece, Step
+
+
+class Extent(NamedTuple):
+    """The part of one axis that a block holds."""
+
+    start: Any
+    size: int
+    within: int = 0
+    """Any position that lies between the same two edges of arrays as the block does."""
+    repeats: Any = None
+    """How many of its first positions the block before has had. None if blocks never overlap."""
+
+
+class Tile:
+    """Where a block lies, and how to cut an array to it."""
+
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self.extents = extents
+
+    def holds(self, cuts: Cuts) -> bool:
+        """False for an array that a slice or a pad has moved away from this block."""
+        pairs = zip(cuts, self.extents, strict=True)
+        return all(0 <= extent.within - cut.start < cut.size for cut, extent in pairs if cut)
+
+    def shape(self, whole: Sequence[int], cuts: Cuts) -> list[int]:
+        shape = list(whole)
+        for cut, extent in zip(cuts, self.extents, strict=True):
+            if cut:
+                shape[cut.dim] = shape[cut.dim] // cut.size * extent.size
+        return shape
+
+    def window(self, whole: Sequence[int], cuts: Cuts) -> tuple[list[Any], list[int]]:
+        """The block's start and size in an array of the shape `factored(whole, cuts)`."""
+        starts, sizes = [], []
+        for size, axis in factored(whole, cuts):
+            cut = None if axis is None else cuts[axis]
+            extent = Extent(0, size) if axis is None else self.extents[axis]
+            starts.append(
+                jnp.int32(extent.start - cut.start if cut and cut.start else extent.start)
+            )
+            sizes.append(extent.size)
+        return starts, sizes
+
+    def take(self, array: Any, cuts: Cuts) -> Any:
+        if not any(cuts):
+            return array
+        whole = jnp.shape(array)
+        opened = jnp.reshape(array, [size for size, _ in factored(whole, cuts)])
+        part = lax.dynamic_slice(opened, *self.window(whole, cuts), allow_negative_indices=False)
+        return part.reshape(self.shape(whole, cuts))
+
+    def positions(self, length: int, dim: int, cuts: Cuts) -> Any:
+        """The indices that the block holds along one dimension."""
+        cuts = _along(dim, cuts)
+        starts, sizes = self.window([length], cuts)
+        indices = jnp.zeros(sizes, jnp.int32)
+        for place, (size, _) in enumerate(factored([length], cuts)):
+            indices = indices * size + lax.broadcasted_iota(jnp.int32, sizes, place) + starts[place]
+        return indices.ravel()
+
+    def locate(self, indices: Any, length: int, dim: int, cuts: Cuts) -> tuple[Any, Any]:
+        """The inverse of `positions` for indices in range, and whether the block holds each."""
+        cuts = _along(dim, cuts)
+        local, is_held = jnp.zeros_like(indices), jnp.ones_like(indices, bool)
+        parts = zip(factored([length], cuts), *self.window([length], cuts), strict=True)
+        for (size, _), start, held in parts:
+            length //= size
+            digit = indices // length % size - start
+            local, is_held = local * held + digit, is_held & (digit >= 0) & (digit < held)
+        return local, is_held
+
+    def without_repeats(self, array: Any, cuts: Cuts, axis: int, fill: Any) -> Any:
+        """With `fill` where the block before has had the same positions of this axis."""
+        cut, extent = cuts[axis], self.extents[axis]
+        if cut is None or extent.repeats is None:
+            return array
+        inside = (
+            (other.size, self.extents[place].size)
+            for place, other in enumerate(cuts)
+            if other and other.dim == cut.dim and other.outer > cut.outer
+        )
+        stride = cut.inner
+        for whole, held in inside:
+            stride = stride // whole * held
+        places = lax.broadcasted_iota(jnp.int32, array.shape, cut.dim) // stride % extent.size
+        return jnp.where(places >= extent.repeats, array, jnp.asarray(fill, array.dtype))
+
+
+def factored(whole: Sequence[int], cuts: Cuts) -> list[tuple[int, int | None]]:
+    """The shape with each cut axis as a dimension of its own, and the number of that axis."""
+    factors: list[tuple[int, int | None]] = []
+    for dim, size in enumerate(whole):
+        passed = 1
+        here = sorted((c.outer, c.size, axis) for axis, c in enumerate(cuts) if c and c.dim == dim)
+        for outer, length, axis in here:
+            factors += [(outer // passed, None)] * (outer > passed) + [(length, axis)]
+            passed = outer * length
+        factors += [(size // passed, None)] * (size > passed or not here)
+    return factors
+
+
+def _along(dim: int, cuts: Cuts) -> Cuts:
+    return tuple(cut._replace(dim=0) if cut and cut.dim == dim else None for cut in cuts)
+
+
+def rebind_here(node: Node, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """`rebind` for operands of other shapes, on a mesh whose axes are all automatic."""
+    if node.op in SHARDINGS:
+        is_typed = aval_of(node.outputs[0]).sharding.mesh.explicit_axes
+        return operands if is_typed or node.op == "reshard" else replay(node.eqn, operands)
+    return replay_here(node.eqn.replace(params=node.eqn.params | changes), operands)
+
+
+class Block:
+    """Computes pieces on demand. Sinks of sweeps before `sweep` are read from `whole`."""
+
+    def __init__(
+        self,
+        tile: Tile,
+        whole: Values,
+        sweep: int = 0,
+        bind: Callable[..., Sequence[Any]] = rebind_here,
+    ) -> None:
+        self.tile, self._whole, self._sweep, self._bind = tile, whole, sweep, bind
+        self._results: dict[Step, Sequence[Any]] = {}
+
+    def read(self, piece: Piece) -> Any:
+        """None if the block holds none of it."""
+        if not self.tile.holds(piece.cuts):
+            return None
+        if piece.step is None or is_finished(piece.step, self._sweep):
+            return self.tile.take(self._whole[piece.value], piece.cuts)
+        return self.results(piece.step)[piece.step.node.outputs.index(piece.value)]
+
+    def results(self, step: Step) -> Sequence[Any]:
+        if step not in self._results:
+            self._results[step] = self.run(step, list(map(self.read, step.inputs)))
+        return self._results[step]
+
+    def run(self, step: Step, operands: list[Any], **changes: Any) -> Sequence[Any]:
+        node, cuts = step.node, step.outputs[0]
+        shape = self.tile.shape(shape_of(node.outputs[0]), cuts)
+        dims = [cut.dim for cut in cuts if cut]
+        match node.op:
+            case "iota" if (dim := node.params["dimension"]) in dims:
+                indices = self.tile.positions(shape_of(node.outputs[0])[dim], dim, cuts)
+                return [lax.broadcast_in_dim(indices.astype(node.params["dtype"]), shape, [dim])]
+            case "pad" if operands[0] is None:
+                fill = lax.full(shape, operands[1], dtype_of(node.outputs[0]))
+                return [conform(fill, node.outputs[0].aval)]
+            case "concatenate" if node.params["dimension"] in dims:
+                return [next(x for x in operands if x is not None)]
+            case "split" if node.params["axis"] in dims:
+                return operands * len(node.outputs)
+            case op if op.startswith("scatter") and _looked_up(step):
+                operands[1] = self._scattered_here(step, operands[1])
+                changes |= _IN_ANY_ORDER | {"mode": lax.GatherScatterMode.FILL_OR_DROP}
+        return self._bind(node, operands, **resized_params(node.eqn, shape, dims), **changes)
+
+    def gathered_here(self, step: Step) -> tuple[Any, Any]:
+        """A gather's result from this block alone, and where the block holds what it asks for."""
+        table, indices = map(self.read, step.inputs)
+        local, is_held, is_inside = self._localised(step, indices)
+        if step.node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            local = jnp.where(is_inside[..., None], local, -1)
+        (result,) = self.run(step, [table, local], **_IN_ANY_ORDER)
+        offsets = step.node.params["dimension_numbers"].offset_dims
+        batch = [dim for dim in range(result.ndim) if dim not in offsets]
+        return result, lax.broadcast_in_dim(is_held, result.shape, batch)
+
+    def _scattered_here(self, step: Step, indices: Any) -> Any:
+        local, is_held, is_inside = self._localised(step, indices)
+        if step.node.params["mode"] != lax.GatherScatterMode.CLIP:
+            is_held &= is_inside
+        else:
+            local = jnp.clip(local, 0, jnp.asarray(self._last_indices(step), local.dtype))
+        return jnp.where(is_held[..., None], local, -1)
+
+    def _last_indices(self, step: Step) -> list[int]:
+        """The last index of each column at which a scatter's window still fits."""
+        table, _, updates = (self.tile.shape(shape_of(x.value), x.cuts) for x in step.inputs)
+        numbers = step.node.params["dimension_numbers"]
+        absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        dims = [dim for dim in range(len(table)) if dim not in absent]
+        sizes = {dim: updates[d] for dim, d in zip(dims, numbers.update_window_dims, strict=True)}
+        return [table[dim] - sizes.get(dim, 1) for dim in _indexed_dims(step.node)]
+
+    def _localised(self, step: Step, indices: Any) -> tuple[Any, Any, Any]:
+        """Indices into the block, whether it holds their nearest, and whether they are in range."""
+        table, indices = step.inputs[0], jnp.asarray(indices)
+        indices = indices.astype(jnp.result_type(indices.dtype, jnp.int32))
+        columns = list(jnp.unstack(indices, axis=-1))
+        is_held = is_inside = jnp.ones(indices.shape[:-1], bool)
+        for place, dim in enumerate(_indexed_dims(step.node)):
+            if dim in _looked_up(step):
+                length = shape_of(table.value)[dim]
+                nearest = jnp.clip(columns[place], 0, length - 1)
+                is_inside &= nearest == columns[place]
+                columns[place], held = self.tile.locate(nearest, length, dim, table.cuts)
+                is_held &= held
+        return jnp.stack(columns, axis=-1), is_held, is_inside
+
+
+_IN_ANY_ORDER = {"indices_are_sorted": False, "unique_indices": False}
+
+
+def is_finished(step: Step, sweep: int) -> bool:
+    return step.is_sink and step.sweep < sweep
+
+
+def _indexed_dims(node: Node) -> Sequence[int]:
+    numbers = node.params["dimension_numbers"]
+    return numbers.start_index_map if node.op == "gather" else numbers.scatter_dims_to_operand_dims
+
+
+def _looked_up(step: Step) -> set[int]:
+    """The dimensions of a gather's or scatter's table that are both cut and indexed."""
+    return {cut.dim for cut in step.inputs[0].cuts if cut and is_looked_up(step.node.eqn, cut.dim)}

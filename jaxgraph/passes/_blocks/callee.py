@@ -1,0 +1,175 @@
+"""The call that runs its reference in blocks. Its derivatives are the reference's, in blocks too.
+
+The blocks are chosen when it is lowered, since only then are the platform and the devices known.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import ad
+
+from jaxgraph._analysis import Index, index
+from jaxgraph._core import Graph, Node
+from jaxgraph._core.call import Call, Callee, Flat, Target
+from jaxgraph._core.edit import without_dead_nodes
+from jaxgraph._jax.equations import without_tracers
+from jaxgraph._jax.meshes import on_automatic_axes
+from jaxgraph._jax.subjaxprs import equations
+from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
+from jaxgraph._jax.types import aval_of, varying_axes
+
+from .chains import WideChain, find_chains
+from .flatten import flattened
+from .loops import run_in_blocks
+from .tiling import Tiled, plan_tiling, sizes_for
+
+
+class Blocking(NamedTuple):
+    """What a pass wants cut."""
+
+    maker: str
+    is_seed: Callable[[Index, Node], bool]
+    least_chain: int
+    """The fewest numbers in a chain that is cut."""
+    block_size: int | None = None
+
+    def chains(self, flat: Graph) -> list[WideChain]:
+        """Those that could be cut, the largest first."""
+        facts = index(flat)
+        chains = find_chains(facts, partial(self.is_seed, facts))
+        return sorted((x for x in chains if not x.escapes), key=lambda x: -x.size)
+
+    def plan(self, flat: Graph, platform: str, shards: int = 1) -> Tiled | Node | None:
+        """As `plan_tiling`, for the largest chain of a flattened graph."""
+        if not (chains := self.chains(flat)) or chains[0].size < self.least_chain:
+            return None
+        return plan_tiling(index(flat), chains[0], sizes_for(platform), self.block_size, shards)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Blocked(Callee):
+    blocking: Blocking
+    loss: int | None = None
+    """A scalar result whose gradient is computed together with it, so that nothing is redone."""
+    block: int | None = None
+    """The numbers in a block, if the pass has worked that out."""
+
+    is_editable = derives_from_reference = True
+
+    @property
+    def maker(self) -> str:  # type: ignore[override]
+        return self.blocking.maker
+
+    def implementation(self, call: Call, target: Target) -> Flat:
+        flat = flattened(call.reference, target)
+        function: Flat = call.run_reference
+        platform = "cpu" if target.is_only("cpu") else "gpu"
+        # A derivative may have more chains than its function. One that is cut is hidden in loops.
+        for done in range(len(self.blocking.chains(flat))):
+            if done:
+                traced = jax.make_jaxpr(function)(*call.reference.in_avals)
+                flat = without_dead_nodes(Graph.from_jaxpr(traced))
+            if not isinstance(plan := self.blocking.plan(flat, platform, target.shards), Tiled):
+                break
+            function = on_automatic_axes(partial(run_in_blocks, flat, plan.tiling), flat.outputs)
+        return function
+
+    def scratch_bytes(self, call: Call, platform: str) -> int | None:
+        block = self.block
+        if block is None:
+            plan = self.blocking.plan(flattened(call.reference), platform)
+            block = plan.block if isinstance(plan, Tiled) else None
+        # A block holds two or three arrays of float32 at once.
+        return None if block is None else 10 * block
+
+    def remake(self, function: Flat) -> Flat:
+        def blocked(*operands: Any) -> list[Any]:
+            traced = jax.make_jaxpr(lambda *xs: list(function(*xs)))(*operands)
+            reference, closed_over = without_tracers(traced)
+            return Call(Blocked(self.blocking), reference)(*closed_over, *operands)
+
+        return blocked
+
+    def jvp(self, call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = [place for place, t in enumerate(tangents) if type(t) is not ad.Zero]
+        slopes: list[Any] = [ad.Zero(aval.to_tangent_aval()) for aval in call.reference.out_avals]
+        loss = self.loss if self._has_early_gradient(call.reference, moving) else None
+        nonzero: list[int] = []
+
+        def push_forward(*operands: Any) -> list[Any]:
+            given = dict(zip(moving, operands[len(primals) :], strict=True))
+            inputs = [given.get(place, t) for place, t in enumerate(tangents)]
+            _, found = jvp_keeping_zeros(call.run_reference, operands[: len(primals)], inputs)
+            nonzero.extend(i for i, t in enumerate(found) if type(t) is not ad.Zero and i != loss)
+            return [found[i] for i in nonzero]
+
+        given = [tangents[place] for place in moving]
+        if len(slopes) > (loss is not None):
+            found = self.remake(push_forward)(*primals, *given)
+            for place, slope in zip(nonzero, found, strict=True):
+                slopes[place] = slope
+        if loss is None:
+            return call(*primals), slopes
+        results = self.remake(partial(_with_gradient, call, loss, moving))(*primals)
+        pairs = zip(results[len(slopes) :], given, strict=True)
+        dtype = results[loss].dtype
+        wide = jnp.promote_types(dtype, jnp.float32)
+        shares = [(g.astype(wide) * t.astype(wide)).sum() for g, t in pairs]
+        slopes[loss] = sum(shares[1:], shares[0]).astype(dtype)
+        return results[: len(slopes)], slopes
+
+    def transpose(self, call: Call, cotangents: Sequence[Any], operands: Sequence[Any]) -> Any:
+        linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
+        known = [place for place in range(len(operands)) if place not in linear]
+        # A real zero times infinity would be NaN.
+        live = [place for place, x in enumerate(cotangents) if type(x) is not ad.Zero]
+        if not live:
+            return [None] * len(operands)
+
+        def pull_back(*arrays: Any) -> Sequence[Any]:
+            given = dict(zip(known, arrays, strict=False))
+            inputs = [given.get(place) for place in range(len(operands))]
+            function = of_some(call.run_reference, inputs, linear)
+            return jax.linear_transpose(
+                lambda *xs: _picked(function(*xs), live), *(operands[i].aval for i in linear)
+            )(list(arrays[len(known) :]))
+
+        results = self.remake(pull_back)(*_picked(operands, known), *_picked(cotangents, live))
+        by_place = dict(zip(linear, results, strict=True))
+        return [by_place.get(place) for place in range(len(operands))]
+
+    def _has_early_gradient(self, reference: ClosedJaxpr, moving: Sequence[int]) -> bool:
+        """The gradient is scaled by the cotangent afterwards, so that must change nothing."""
+        if self.loss is None:
+            return False
+        eqns = [inner for eqn in reference.eqns for inner in equations(eqn)]
+        types = [aval_of(value) for eqn in eqns for value in eqn.outvars]
+        # A scaled loss is what keeps a float16 gradient from underflowing.
+        has_range = all(
+            jnp.finfo(aval.dtype).nexp >= 8 and jnp.issubdtype(aval.dtype, jnp.floating)
+            for aval in types
+            if jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
+        )
+        # A backward rule of the user's, such as clipping, need not be linear.
+        is_linear = all(eqn.primitive.name != "custom_vjp_call" for eqn in eqns)
+        axes = varying_axes(reference.out_avals[self.loss])
+        is_local = all(varying_axes(reference.in_avals[place]) == axes for place in moving)
+        return has_range and is_linear and is_local
+
+
+def _picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return [items[place] for place in places]
+
+
+def _with_gradient(call: Call, loss: int, moving: Sequence[int], *operands: Any) -> list[Any]:
+    def value(*inputs: Any) -> tuple[Any, list[Any]]:
+        results = call.run_reference(*inputs)
+        return results[loss], results
+
+    gradients, results = jax.grad(value, tuple(moving), has_aux=True)(*operands)
+    return [*results, *gradients]

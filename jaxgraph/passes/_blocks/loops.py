@@ -1,0 +1,151 @@
+"""Running a graph whose chain is cut into blocks: a loop for each sweep, and the rest whole."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Var
+
+from jaxgraph._analysis import index
+from jaxgraph._core import Graph, Node
+from jaxgraph._jax.interpreter import Values
+from jaxgraph._jax.types import Value, shape_of, variables, varying_like
+
+from .block import Block, Extent, Tile, factored, is_finished, rebind_here
+from .sweeps import Step, Sweeps
+from .totals import Total, total_of
+
+
+class Stretch(NamedTuple):
+    """Blocks of one size along one axis. The last is moved back to fit, and overlaps another."""
+
+    start: int
+    stop: int
+    step: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-(self.stop - self.start) // self.step)
+
+    def extent(self, turn: Any) -> Extent:
+        if self.blocks == 1:
+            return Extent(self.start, self.stop - self.start, self.start)
+        wanted = self.start + turn * self.step
+        if (self.stop - self.start) % self.step == 0:
+            return Extent(wanted, self.step, self.start)
+        start = jnp.minimum(wanted, self.stop - self.step)
+        return Extent(start, self.step, self.start, wanted - start)
+
+
+class Tiling(NamedTuple):
+    sweeps: Sweeps
+    loops: Sequence[Sequence[Stretch]]
+    """Each loop has a span for each axis. Together they cover all that matters, once."""
+
+
+def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
+    sweeps = tiling.sweeps
+    whole = Values.of(graph.jaxpr, inputs)
+    needed = _needed_whole(graph, sweeps)
+    sums: dict[Node, tuple[Total, Sequence[Any]]] = {}
+
+    def run_whole(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if node not in sums:
+            return rebind_here(node, operands)
+        total, arrays = sums[node]
+        return total.finish(arrays, whole)
+
+    for sweep in range(sweeps.count + 1):
+        whole.run((node for node in needed if sweeps.ready[node.outputs[0]] == sweep), run_whole)
+        sinks = [sink for sink in sweeps.sinks if sink.sweep == sweep and sink.node in needed]
+        totals = list(map(total_of, sinks))
+        results = _sweep(totals, tiling.loops, whole, sweep) if totals else []
+        sums |= {t.step.node: (t, arrays) for t, arrays in zip(totals, results, strict=True)}
+    return whole.arrays(graph.outputs)
+
+
+def _needed_whole(graph: Graph, sweeps: Sweeps) -> dict[Node, None]:
+    """The nodes whose results exist outside the loops, in order."""
+    values: set[Var] = set(variables(graph.outputs))
+    found = []
+    for node in reversed(index(graph).nodes):
+        if values.isdisjoint(node.outputs):
+            continue
+        found.append(node)
+        step = sweeps.steps.get(node)
+        values.update(variables(read_whole([step]) if step else node.inputs))
+    return dict.fromkeys(reversed(found))
+
+
+def steps_behind(sinks: Iterable[Step]) -> list[Step]:
+    """All that a block runs for these sinks of one sweep."""
+    steps = list(sinks)
+    seen, sweep = set(steps), max((sink.sweep for sink in steps), default=0)
+    for step in steps:
+        for piece in step.inputs:
+            if piece.step and piece.step not in seen and not is_finished(piece.step, sweep):
+                seen.add(piece.step)
+                steps.append(piece.step)
+    return steps
+
+
+def read_whole(sinks: Sequence[Step]) -> Iterator[Value]:
+    steps = dict.fromkeys(steps_behind(sinks))
+    for step in steps:
+        yield from (piece.value for piece in step.inputs if piece.step not in steps)
+        yield from () if step.shift is None else [step.shift]
+
+
+def _sweep(
+    totals: Sequence[Total], loops: Sequence[Sequence[Stretch]], whole: Values, sweep: int
+) -> list[list[Any]]:
+    def run_block(tile: Tile, carry: list[list[Any]]) -> list[list[Any]]:
+        block = Block(tile, whole, sweep)
+        return list(map(_added, itertools.repeat(block), totals, carry))
+
+    carry = list(map(_started, totals))
+    for spans in loops:
+
+        def body(turn: Any, carry: Any, spans: Sequence[Stretch] = spans) -> Any:
+            return run_block(_tile(spans, turn), carry)
+
+        count = math.prod(span.blocks for span in spans)
+        carry = body(0, carry) if count == 1 else lax.fori_loop(np.int32(0), count, body, carry)
+    shapes = (shape_of(total.step.node.outputs[0]) for total in totals)
+    return [[x.reshape(shape) for x in xs] for xs, shape in zip(carry, shapes, strict=True)]
+
+
+def _tile(spans: Sequence[Stretch], turn: Any) -> Tile:
+    """The last axis turns fastest."""
+    extents, stride = [], math.prod(span.blocks for span in spans)
+    for span in spans:
+        stride //= span.blocks
+        turns = 0 if span.blocks == 1 else lax.rem(lax.div(turn, stride), span.blocks)
+        extents.append(span.extent(turns))
+    return Tile(extents)
+
+
+def _started(total: Total) -> list[Any]:
+    result = total.step.node.outputs[0]
+    shape = [size for size, _ in factored(shape_of(result), total.step.outputs[0])]
+    return [varying_like(jnp.full(shape, x, x.dtype), result.aval) for x in total.start()]
+
+
+def _added(block: Block, total: Total, arrays: Sequence[Any]) -> list[Any]:
+    step, tile = total.step, block.tile
+    whole, cuts = shape_of(step.node.outputs[0]), step.outputs[0]
+    is_shared = step.summed and not all(tile.holds(piece.cuts) for piece in step.inputs)
+    if is_shared or not tile.holds(cuts):
+        return list(arrays)
+    starts, sizes = tile.window(whole, cuts)
+    options = {"allow_negative_indices": False}
+    held = [lax.dynamic_slice(x, starts, sizes, **options) for x in arrays]
+    parts = total.add(block, [x.reshape(tile.shape(whole, cuts)) for x in held])
+    return [
+        lax.dynamic_update_slice(x, part.reshape(sizes), starts, **options)
+        for x, part in zip(arrays, parts, strict=True)
+    ]

@@ -1,0 +1,194 @@
+"""Choosing which axes of a chain to cut, and into what sizes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxgraph._analysis import Index
+from jaxgraph._core import Node
+from jaxgraph._jax.types import byte_size, shape_of, size_of
+from jaxgraph._primitives import Straddles
+
+from .chains import WideChain, own_dims
+from .loops import Stretch, Tiling, steps_behind
+from .sweeps import Axis, Sweeps, Uncuttable, axes_of, factors, follow
+
+
+class BlockSizes(NamedTuple):
+    """In numbers. A CPU's block stays in its cache, and an accelerator's keeps its cores busy."""
+
+    least_chain: int
+    block: int
+    forward_block: int
+    """With no backward pass, fewer arrays of a block are alive at once."""
+    least_blocks: int
+    least_rows: int
+    """With fewer rows, a matmul spends its time reading its other operand."""
+
+
+_CPU = BlockSizes(2**22, 2**20, 2**21, 16, 256)
+_ACCELERATOR = BlockSizes(2**26, 2**25, 2**26, 8, 1024)
+
+_BAND = "jaxgraph_band_"
+# A band is run as this many loops, each with only the columns that its rows can see. For a causal
+# mask that leaves 5/8 of the work. More would save little, and each is compiled separately.
+_SPANS = 4
+
+
+def sizes_for(platform: str) -> BlockSizes:
+    return _CPU if platform == "cpu" else _ACCELERATOR
+
+
+def as_band(mask: Any, width: int) -> Any:
+    """Promises that row `i` of a chain needs only the columns from `i - width + 1` to `i`."""
+    return checkpoint_name(mask, f"{_BAND}{width}")
+
+
+class Tiled(NamedTuple):
+    tiling: Tiling
+    block: int
+    """The numbers in the largest value of a block."""
+    skips: bool
+
+
+class _AxisCost(NamedTuple):
+    axis: Axis
+    sweeps: int
+    side: int | None
+    """The seed's operand that has it. None if both have, as with the batch."""
+    reread: int
+    """The bytes that every block reads or adds to in full."""
+    band: tuple[int, int] | None
+    """Its dimension in a band mask, and the band's width."""
+
+
+def plan_tiling(
+    facts: Index, chain: WideChain, sizes: BlockSizes, block_size: int | None, shards: int = 1
+) -> Tiled | Node | None:
+    """The plan, or a node that stands in its way, or None if the chain is best left whole."""
+    axes, obstacles = axes_of(facts, chain)
+    if shards > 1:
+        axes = list(_within_shards(facts, chain, axes, shards))
+    candidates = [_candidate(facts, chain, axis) for axis in axes]
+    if not candidates:
+        return obstacles[0] if obstacles else None
+    fewest = min(candidate.sweeps for candidate in candidates)
+    ranked = sorted(
+        (x for x in candidates if x.sweeps == fewest),
+        key=lambda x: (x.side is not None, x.reread, x.side is not None and -x.axis.first.size),
+    )
+    band = {x.band[0]: x for x in candidates if x.band and shards == 1}
+    rows = [_rows(facts, chain, side) for side in range(2)]
+    if block_size is None:
+        least_rows = sizes.least_rows
+        is_forward = not any(node._is_backward for node in chain.sinks)
+        block = sizes.forward_block if is_forward else sizes.block
+        wanted = min(block * shards, chain.size // sizes.least_blocks)
+    else:
+        side = next((x.side for x in ranked if x.side is not None), 0)
+        ranked = [x for x in ranked if x.side in (None, side)]
+        least_rows = 1
+        wanted = block_size * rows[1 - side] * chain.size // size_of(chain.seeds[0].outputs[0])
+
+    steps: list[tuple[Axis, int]] = []
+    block = chain.size
+    if len(band) == 2 and band[0] in ranked and block > wanted:
+        queries = band[0].axis.first.size
+        most = min(queries // _SPANS, max(wanted // band[1].axis.first.size, least_rows))
+        if skips := most >= max(least_rows // 2, 2):
+            ranked.remove(band[0])
+            steps.append((band[0].axis, _even(queries, most)))
+            block = block // queries * steps[0][1]
+    else:
+        skips = False
+    for x in ranked:
+        length = x.axis.first.size
+        most = length * wanted // block
+        if x.side is not None and not skips:
+            most = max(most, -(-length * least_rows // rows[x.side]))
+        chosen = [*(axis for axis, _ in steps), x.axis]
+        if most < length and (len(chosen) == 1 or Sweeps(facts, chain, chosen).count == fewest):
+            steps.append((x.axis, step := _even(length, max(most, 1))))
+            block = block // length * step
+            if x.side is not None:
+                rows[x.side] = rows[x.side] // length * step
+    if not steps or (block_size is None and 2 * block > chain.size):
+        return obstacles[0] if obstacles else None
+    if skips:
+        return Tiled(_along_band(facts, chain, steps, band[1]), block, True)
+    spans = [_spans(axis, step) for axis, step in steps]
+    sweeps = Sweeps(facts, chain, [axis for axis, _ in steps])
+    return Tiled(Tiling(sweeps, list(itertools.product(*spans))), block, False)
+
+
+def _within_shards(
+    facts: Index, chain: WideChain, axes: Sequence[Axis], shards: int
+) -> Iterator[Axis]:
+    """Under `jit` any axis may be split among devices. A block takes a part of every shard."""
+    for axis in axes:
+        size, parts = axis.first.size, math.gcd(axis.first.size, shards)
+        if parts == 1:
+            yield axis
+        elif len(axis.edges) > 2:
+            # A shifted axis has no common shards. It is a sequence, unless it is the first.
+            yield from [axis] * (axis.first.dim > 0 or axis.first.outer > 1)
+        elif parts < size:
+            try:
+                yield follow(facts, chain, factors(axis.first, parts)[1])
+            except (Uncuttable, Straddles):
+                continue
+
+
+def _candidate(facts: Index, chain: WideChain, axis: Axis) -> _AxisCost:
+    sweeps = Sweeps(facts, chain, [axis])
+    steps = [step for sink in sweeps.sinks for step in steps_behind([sink])]
+    whole = [x.value for step in steps for x in step.inputs if not (x.step or x.cuts[0])]
+    whole += [value for sink in sweeps.sinks if sink.summed for value in sink.node.outputs]
+    sides = [side for side in range(2) if axis.first.dim in own_dims(facts, chain.seeds[0])[side]]
+    band = None
+    for step in steps:
+        name, cut = str(step.node.params.get("name")), step.outputs[0][0]
+        if step.node.op == "name" and name.startswith(_BAND) and cut and cut.outer * cut.inner == 1:
+            band = cut.dim, int(name.removeprefix(_BAND))
+    reread = max(map(byte_size, whole), default=0)
+    return _AxisCost(axis, sweeps.count, sides[0] if sides else None, reread, band)
+
+
+def _rows(facts: Index, chain: WideChain, side: int) -> int:
+    shape = shape_of(chain.seeds[0].outputs[0])
+    return math.prod(shape[dim] for dim in own_dims(facts, chain.seeds[0])[side])
+
+
+def _even(length: int, most: int) -> int:
+    """A step that divides the length if one is near, and otherwise one that overlaps least."""
+    fewest = -(-length // most)
+    counts = range(fewest, min(fewest + fewest // 3, length) + 1)
+    return next((length // n for n in counts if length % n == 0), -(-length // fewest))
+
+
+def _spans(axis: Axis, step: int) -> list[Stretch]:
+    """A block never crosses the edge of an array."""
+    pieces = itertools.pairwise(axis.edges)
+    return [Stretch(start, stop, _even(stop - start, step)) for start, stop in pieces]
+
+
+def _along_band(
+    facts: Index, chain: WideChain, steps: Sequence[tuple[Axis, int]], keys: _AxisCost
+) -> Tiling:
+    (queries, step), *others = steps
+    assert keys.band
+    length, width = queries.first.size, keys.band[1]
+    outer = [Stretch(0, axis.first.size, size) for axis, size in others]
+    edges = [length // step * i // _SPANS * step for i in range(_SPANS)]
+    loops = []
+    for start, stop in itertools.pairwise([*edges, length]):
+        # XLA would merge a lone block with its copy in the backward pass, and keep it until then.
+        most = step if outer else min(step, -(-(stop - start) // 2))
+        first = max(start - width + 1, 0)
+        rows = Stretch(start, stop, _even(stop - start, most))
+        loops.append([*outer, rows, Stretch(first, stop, stop - first)])
+    axes = [*(axis for axis, _ in others), queries, keys.axis]
+    return Tiling(Sweeps(facts, chain, axes, complete=[len(axes) - 1]), loops)
