@@ -1,4 +1,4 @@
-"""Reading rows of a large array quickly, and before it is updated in place."""
+"""Keeping XLA from fusing or moving a step, and reading rows of a large array quickly."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -30,6 +30,15 @@ def fenced(read: Callable[[], Result], count: Array) -> Result:
         return jax.tree.map(jnp.zeros_like, types)
 
     return lax.cond(count >= 0, traced, never)
+
+
+def unfused(compute: Callable[[], Result], count: Array) -> Result:
+    """`compute()`, which is stored for its readers and not fused into each. `count` is as above."""
+    return fenced(compute, count) if drops_barriers() else lax.optimization_barrier(compute())
+
+
+def drops_barriers() -> bool:
+    return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
 
 
 def prefetch(tables: Sequence[Array], ids: Array) -> Array:

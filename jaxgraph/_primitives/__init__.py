@@ -12,6 +12,7 @@ from .cuts import (
 )
 from .table import (
     COMMUTATIVE,
+    COMPARISONS,
     CONTRACTIONS,
     CONVOLUTION,
     ELEMENTWISE,
@@ -33,6 +34,7 @@ from .table import (
 
 __all__ = [
     "COMMUTATIVE",
+    "COMPARISONS",
     "CONTRACTIONS",
     "CONVOLUTION",
     "ELEMENTWISE",

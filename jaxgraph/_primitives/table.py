@@ -82,12 +82,14 @@ _SLICE = ("start_indices", "limit_indices", "strides")
 TABLE: dict[str, Traits] = {
     **_pointwise(
         """abs acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex
-        conj cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-        is_finite le lgamma log log1p log2 logistic lt nextafter not one_minus_square
+        conj cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor imag integer_pow
+        is_finite lgamma log log1p log2 logistic nextafter not one_minus_square
         population_count pow real reduce_precision rem round rsqrt shift_left
         shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan tanh"""
     ),
-    **_pointwise("and eq max min mul ne or xor", "commutative"),
+    **_pointwise("and max min mul or xor", "commutative"),
+    **_pointwise("eq ne", "commutative comparison"),
+    **_pointwise("ge gt le lt", "comparison"),
     **_pointwise("add add_any", "commutative linear"),
     **_pointwise("neg select_n sub", "linear"),
     **_pointwise("convert_element_type", "linear cast", _free),
@@ -147,6 +149,7 @@ def _tagged(*tags: str) -> frozenset[str]:
 
 ELEMENTWISE = _tagged("elementwise")
 COMMUTATIVE = _tagged("commutative")
+COMPARISONS = _tagged("comparison")
 LINEAR = _tagged("linear")
 """Their derivatives need none of their floating-point values."""
 IDENTITIES = _tagged("identity")

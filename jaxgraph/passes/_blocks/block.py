@@ -1,6 +1,7 @@
 """Computing one block, with the graph's own operations and parameters."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import lax
 
 from jaxgraph._core import Node
 from jaxgraph._jax.equations import replay
+from jaxgraph._jax.fence import unfused
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import SHARDINGS, replay_here
 from jaxgraph._jax.types import aval_of, conform, dtype_of, shape_of
@@ -136,8 +138,10 @@ class Block:
         whole: Values,
         sweep: int = 0,
         bind: Callable[..., Sequence[Any]] = rebind_here,
+        turn: Any = 0,
     ) -> None:
         self.tile, self._whole, self._sweep, self._bind = tile, whole, sweep, bind
+        self._turn = turn
         self._results: dict[Step, Sequence[Any]] = {}
 
     def read(self, piece: Piece) -> Any:
@@ -150,7 +154,8 @@ class Block:
 
     def results(self, step: Step) -> Sequence[Any]:
         if step not in self._results:
-            self._results[step] = self.run(step, list(map(self.read, step.inputs)))
+            run = partial(self.run, step, list(map(self.read, step.inputs)))
+            self._results[step] = unfused(run, self._turn) if step.is_pinned else run()
         return self._results[step]
 
     def run(self, step: Step, operands: list[Any], **changes: Any) -> Sequence[Any]:
@@ -166,8 +171,6 @@ class Block:
                 return [conform(fill, node.outputs[0].aval)]
             case "concatenate" if node.params["dimension"] in dims:
                 return [next(x for x in operands if x is not None)]
-            case "split" if node.params["axis"] in dims:
-                return operands * len(node.outputs)
             case op if op.startswith("scatter") and _looked_up(step):
                 operands[1] = self._scattered_here(step, operands[1])
                 changes |= _IN_ANY_ORDER | {"mode": lax.GatherScatterMode.FILL_OR_DROP}

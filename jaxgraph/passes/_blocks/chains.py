@@ -16,7 +16,7 @@ from jaxgraph._analysis import Index
 from jaxgraph._core import Node
 from jaxgraph._jax.subjaxprs import equations, primal_of
 from jaxgraph._jax.types import Value, byte_size, dtype_of, is_float, shape_of, size_of, variables
-from jaxgraph._primitives import ELEMENTWISE, AxisUse, Fate, axis_map, reshape_groups
+from jaxgraph._primitives import COMPARISONS, ELEMENTWISE, AxisUse, Fate, axis_map, reshape_groups
 
 from .flatten import is_light
 
@@ -130,6 +130,25 @@ def has_fixed_shapes(node: Node) -> bool:
 def holds_exponential(node: Node) -> bool:
     inside = equations(node.eqn) if primal_of(node.eqn) else [node.eqn]
     return any(eqn.primitive.name in ("exp", "exp2") for eqn in inside)
+
+
+def compared_to_itself(facts: Index, chain: WideChain, node: Node) -> list[Node]:
+    """If the node compares the core with a threshold that comes from it, the nodes that make that.
+
+    The gradient of a maximum looks for the number that equals it. Computed again with another
+    rounding, no number would.
+    """
+    if node.op not in COMPARISONS:
+        return []
+    others = [value for value in variables(node.eqn.invars) if value not in chain.core]
+    near = facts.ancestors(others, lambda x: is_light(x) and x not in chain.sinks, 2 * _MAX_DETOUR)
+    path: list[Node] = []
+    for other in near:
+        if other in chain.sinks or (
+            is_light(other) and any(facts.producer(x) in path for x in other.inputs)
+        ):
+            path.append(other)
+    return path
 
 
 class _Flood:

@@ -3,6 +3,7 @@
 Custom derivatives are lost on the way, so the result may be run and never differentiated.
 """
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -67,6 +68,12 @@ def _run(jaxpr: ClosedJaxpr, target: Target | None, *inputs: Any) -> list[Any]:
         # On several devices, each layout of a sharded weight would be gathered by itself.
         if name == "dot_general" and target and target.is_only("cpu") and target.shards == 1:
             return in_kernel_layout(eqn, operands)
+        if name == "split":  # Some of its parts may be wide, and others not.
+            edges = itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))
+            with at_source_of(eqn):
+                return [
+                    lax.slice_in_dim(operands[0], a, b, axis=eqn.params["axis"]) for a, b in edges
+                ]
         if name == "broadcast_in_dim" and not shape_of(eqn.invars[0]):
             filled[eqn.outvars[0]] = operands[0]
         if name == "cumsum" and not eqn.params["reverse"] and _counts(eqn, filled):

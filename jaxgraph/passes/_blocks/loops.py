@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -103,17 +104,13 @@ def read_whole(sinks: Sequence[Step]) -> Iterator[Value]:
 def _sweep(
     totals: Sequence[Total], loops: Sequence[Sequence[Stretch]], whole: Values, sweep: int
 ) -> list[list[Any]]:
-    def run_block(tile: Tile, carry: list[list[Any]]) -> list[list[Any]]:
-        block = Block(tile, whole, sweep)
+    def run_block(spans: Sequence[Stretch], turn: Any, carry: Any) -> list[list[Any]]:
+        block = Block(_tile(spans, turn), whole, sweep, turn=turn)
         return list(map(_added, itertools.repeat(block), totals, carry))
 
     carry = list(map(_started, totals))
     for spans in loops:
-
-        def body(turn: Any, carry: Any, spans: Sequence[Stretch] = spans) -> Any:
-            return run_block(_tile(spans, turn), carry)
-
-        count = math.prod(span.blocks for span in spans)
+        body, count = partial(run_block, spans), math.prod(span.blocks for span in spans)
         carry = body(0, carry) if count == 1 else lax.fori_loop(np.int32(0), count, body, carry)
     shapes = (shape_of(total.step.node.outputs[0]) for total in totals)
     return [[x.reshape(shape) for x in xs] for xs, shape in zip(carry, shapes, strict=True)]

@@ -13,7 +13,7 @@ from jaxgraph._analysis import Index, index
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._jax.types import variables
 
-from .chains import WideChain
+from .chains import WideChain, compared_to_itself
 from .flatten import is_light
 
 # A value has this many bits for each chain, one for each stage. The last means too many.
@@ -97,26 +97,35 @@ def tail(facts: Index, nodes: Collection[Node]) -> set[Node]:
 
 
 def with_wide_sources(facts: Index, chain: WideChain, nodes: Iterable[Node]) -> set[Node]:
-    """These nodes, and those that make the wide values which they read."""
+    """These nodes, and those that make the wide values and the thresholds which they read."""
     found = set(pending := list(nodes))
     for node in pending:
-        for value in filter(chain.is_wide, variables(node.eqn.invars)):
-            if (maker := facts.producers[value]) not in found:
+        wide = filter(chain.is_wide, variables(node.eqn.invars))
+        for maker in (
+            *map(facts.producers.__getitem__, wide),
+            *compared_to_itself(facts, chain, node),
+        ):
+            if maker not in found:
                 found.add(maker)
                 pending.append(maker)
     return found
 
 
 def stage_regions(
-    graph: Graph, stages: Sequence[tuple[set[Node], set[Node]]], dedup: bool = True
+    graph: Graph,
+    chain: WideChain,
+    stages: Sequence[tuple[set[Node], set[Node]]],
+    dedup: bool = True,
 ) -> list[Region]:
     """An unnamed region for each stage, given the nodes that it owns, and all that it runs."""
     facts, regions = index(graph), []
-    anywhere = set().union(*(members for _, members in stages))
+    owned, anywhere = (set().union(*nodes) for nodes in zip(*stages, strict=True))
 
     def is_read_elsewhere(value: Var, maker: Node) -> bool:
+        # A node that is only borrowed may stay for other readers. A wide one has none.
+        inside = anywhere if chain.is_wide(value) else owned
         return value in facts.returned or any(
-            user not in anywhere or any(user in run and maker not in run for _, run in stages)
+            user not in inside or any(user in run and maker not in run for _, run in stages)
             for user in facts.users(value)
         )
 

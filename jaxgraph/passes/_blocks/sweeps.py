@@ -16,6 +16,7 @@ from jaxgraph._analysis import Index
 from jaxgraph._core import Node
 from jaxgraph._jax.types import Value, is_float, shape_of, variables
 from jaxgraph._primitives import (
+    MOVES,
     REDUCTIONS,
     Cut,
     EquationCut,
@@ -24,7 +25,7 @@ from jaxgraph._primitives import (
     cut_from_result,
 )
 
-from .chains import WideChain
+from .chains import WideChain, compared_to_itself
 
 # For each axis that is cut, where it lies in one array.
 Cuts: TypeAlias = tuple[Cut | None, ...]
@@ -167,6 +168,8 @@ class Step:
     outputs: Sequence[Cuts]
     sweep: int
     """The first in which it can run."""
+    is_pinned: bool = False
+    """Whether it must give the same bits each time that it runs. See `compared_to_itself`."""
     is_sink: bool = False
     summed: tuple[int, ...] = ()
     """The axes along which it gives only a share of its results."""
@@ -190,6 +193,14 @@ class Sweeps:
         self._others: dict[tuple[Var, Cuts], Step | None] = {}
         # The values that come from wide ones, and so are not there before the loops.
         self._inner: set[Var] = set(chain.sides)
+        compared = (
+            x for n in chain.makers if compared_to_itself(facts, chain, n) for x in n.inputs
+        )
+        self._pinned = {
+            n
+            for n in facts.ancestors(compared)
+            if is_float(n.outputs[0]) and n.op not in MOVES - {"convert_element_type"}
+        }
         for node in facts.nodes:
             is_cut = all(node in axis.nodes for axis in axes)
             if is_cut or not self._inner.isdisjoint(variables(node.eqn.invars)):
@@ -222,7 +233,7 @@ class Sweeps:
         inputs = list(map(self._piece, node.inputs, map(tuple, by_operand)))
         outputs = [tuple(x.outputs[slot] for x in ends) for slot in range(len(node.outputs))]
         sweeps = (x.step.sweep if x.step else self._when_whole([x.value]) for x in inputs)
-        return Step(node, inputs, outputs, max(sweeps, default=0))
+        return Step(node, inputs, outputs, max(sweeps, default=0), node in self._pinned)
 
     def _piece(self, value: Value, cuts: Cuts) -> Piece:
         if not isinstance(value, Var) or value not in self._inner:

@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend.core import Var
 from numpy.typing import NDArray
 
+from jaxgraph._jax.fence import drops_barriers
 from jaxgraph._jax.types import byte_size
 
-from .checkpoint import uses_stand_in
 from .saved import Saved
 
 # Planning takes time with the cube of this.
@@ -72,7 +72,7 @@ class Chain:
         # [a, b]: the bytes made between cuts a and b that are used after b, and saved before it.
         self._leaving = _between(np.cumsum(uses[:, ::-1], axis=1)[:, ::-1])
         # A branch keeps the cotangents that it was given until it ends.
-        self._held = self._leaving if uses_stand_in() else np.zeros_like(self._leaving)
+        self._held = self._leaving if drops_barriers() else np.zeros_like(self._leaving)
         self._needs = [_between(np.cumsum(saves, axis=1) - saves)]
 
     def need(self, depth: int) -> int:

@@ -15,17 +15,13 @@ from jax.interpreters import ad
 
 from jaxgraph._core.call import Call, Callee, Flat, vmap_along
 from jaxgraph._jax.equations import without_tracers
-from jaxgraph._jax.fence import fenced
+from jaxgraph._jax.fence import drops_barriers, fenced
 from jaxgraph._jax.subjaxprs import equations, subjaxprs
-from jaxgraph._jax.tracing import default_platform, jvp_keeping_zeros, of_some
+from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
 from jaxgraph._jax.types import varying_axes
 from jaxgraph._primitives import CONVOLUTION
 
 NAME = "rematerialize"
-
-
-def uses_stand_in() -> bool:
-    return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
 
 
 def checkpoint(fn: Flat) -> Flat:
@@ -38,7 +34,7 @@ def checkpoint(fn: Flat) -> Flat:
         reference, closed_over = without_tracers(jax.make_jaxpr(lambda *xs: fn(*xs))(*inputs))
         return Call(_Checkpoint(), reference)(*closed_over, *inputs)
 
-    return stand_in if uses_stand_in() else jax.checkpoint(fn)
+    return stand_in if drops_barriers() else jax.checkpoint(fn)
 
 
 class _Checkpoint(Callee):
