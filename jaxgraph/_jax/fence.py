@@ -1,7 +1,7 @@
 """Keeping XLA from fusing or moving a step, and reading rows of a large array quickly."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +32,16 @@ def fenced(read: Callable[[], Result], count: Array) -> Result:
     return lax.cond(count >= 0, traced, never)
 
 
-def unfused(compute: Callable[[], Result], count: Array) -> Result:
-    """`compute()`, which is stored for its readers and not fused into each. `count` is as above."""
-    return fenced(compute, count) if drops_barriers() else lax.optimization_barrier(compute())
+def unknown_count(arrays: Sequence[Any]) -> Any:
+    """A number that depends on all the arrays. It is at least zero, which XLA cannot tell."""
+    return sum(jnp.count_nonzero(jnp.ravel(x)[:2]) for x in arrays)
+
+
+def unfused(compute: Callable[[], Result], unknown: Sequence[Array]) -> Result:
+    """`compute()`, stored for its readers and not fused into each. `unknown` are any arguments."""
+    if drops_barriers():
+        return fenced(compute, unknown_count(unknown))
+    return lax.optimization_barrier(compute())
 
 
 def drops_barriers() -> bool:

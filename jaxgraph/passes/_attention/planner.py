@@ -71,7 +71,7 @@ class AttentionPlanner(BlockPlanner):
             rows = (node for node in chain.sinks if node.op != "dot_general")
             own = {*chain.nodes, *between(facts, chain, chain.nodes, rows)}
             members = _with_constants(facts, with_wide_sources(facts, chain, own))
-            (whole,) = stage_regions(graph, chain, [(own, members)])
+            (whole,) = stage_regions(graph, [(own, members)])
             fused, remarks = self._fused(facts, chain, whole)
             if fused:
                 return self._halves(graph, chain, whole, fused, remarks)

@@ -138,10 +138,10 @@ class Block:
         whole: Values,
         sweep: int = 0,
         bind: Callable[..., Sequence[Any]] = rebind_here,
-        turn: Any = 0,
+        unknown: Sequence[Any] = (),
     ) -> None:
         self.tile, self._whole, self._sweep, self._bind = tile, whole, sweep, bind
-        self._turn = turn
+        self._unknown = unknown
         self._results: dict[Step, Sequence[Any]] = {}
 
     def read(self, piece: Piece) -> Any:
@@ -155,7 +155,7 @@ class Block:
     def results(self, step: Step) -> Sequence[Any]:
         if step not in self._results:
             run = partial(self.run, step, list(map(self.read, step.inputs)))
-            self._results[step] = unfused(run, self._turn) if step.is_pinned else run()
+            self._results[step] = unfused(run, self._unknown) if step.is_pinned else run()
         return self._results[step]
 
     def run(self, step: Step, operands: list[Any], **changes: Any) -> Sequence[Any]:

@@ -227,6 +227,8 @@ class _Flood:
     def _backward(self, value: Var, marks: Marks) -> None:
         if self.chain.is_wide(value) or (node := self._facts.producer(value)) is None:
             return
+        if node in self.chain.sinks or (node.op == "dot_general" and marks[0] == marks[1]):
+            return
         if node.op == "dot_general":
             uses = axis_map(node.eqn) or ()
             holders = [{use.result for use in axes}.issuperset(marks) for axes in uses]

@@ -14,7 +14,7 @@ from jax.extend.core import Var
 from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.interpreter import Values
-from jaxgraph._jax.types import Value, shape_of, variables, varying_like
+from jaxgraph._jax.types import Value, is_float, shape_of, size_of, variables, varying_like
 
 from .block import Block, Extent, Tile, factored, is_finished, rebind_here
 from .sweeps import Step, Sweeps
@@ -52,6 +52,7 @@ def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
     sweeps = tiling.sweeps
     whole = Values.of(graph.jaxpr, inputs)
     needed = _needed_whole(graph, sweeps)
+    unknown = whole.read(sorted(filter(is_float, graph.inputs), key=size_of)[:1])
     sums: dict[Node, tuple[Total, Sequence[Any]]] = {}
 
     def run_whole(node: Node, operands: list[Any]) -> Sequence[Any]:
@@ -64,7 +65,7 @@ def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
         whole.run((node for node in needed if sweeps.ready[node.outputs[0]] == sweep), run_whole)
         sinks = [sink for sink in sweeps.sinks if sink.sweep == sweep and sink.node in needed]
         totals = list(map(total_of, sinks))
-        results = _sweep(totals, tiling.loops, whole, sweep) if totals else []
+        results = _sweep(totals, tiling.loops, whole, sweep, unknown) if totals else []
         sums |= {t.step.node: (t, arrays) for t, arrays in zip(totals, results, strict=True)}
     return whole.arrays(graph.outputs)
 
@@ -102,10 +103,14 @@ def read_whole(sinks: Sequence[Step]) -> Iterator[Value]:
 
 
 def _sweep(
-    totals: Sequence[Total], loops: Sequence[Sequence[Stretch]], whole: Values, sweep: int
+    totals: Sequence[Total],
+    loops: Sequence[Sequence[Stretch]],
+    whole: Values,
+    sweep: int,
+    unknown: Sequence[Any],
 ) -> list[list[Any]]:
     def run_block(spans: Sequence[Stretch], turn: Any, carry: Any) -> list[list[Any]]:
-        block = Block(_tile(spans, turn), whole, sweep, turn=turn)
+        block = Block(_tile(spans, turn), whole, sweep, unknown=unknown)
         return list(map(_added, itertools.repeat(block), totals, carry))
 
     carry = list(map(_started, totals))

@@ -74,7 +74,7 @@ class BlockPlanner:
                 own |= tail(facts, own)
             parts.append((own, with_wide_sources(facts, chain, own)))
         proposals = []
-        for region in stage_regions(graph, chain, parts, self.dedup):
+        for region in stage_regions(graph, parts, self.dedup):
             plan = self._plan(region) if region.outputs else None
             if isinstance(plan, Node):
                 return Refusal(f"{plan} needs all of its large array at once", plan)

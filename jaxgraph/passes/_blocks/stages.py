@@ -6,6 +6,7 @@ stage becomes a region that computes again the wide values which it needs from e
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 from jax.extend.core import Var
 
@@ -113,7 +114,6 @@ def with_wide_sources(facts: Index, chain: WideChain, nodes: Iterable[Node]) -> 
 
 def stage_regions(
     graph: Graph,
-    chain: WideChain,
     stages: Sequence[tuple[set[Node], set[Node]]],
     dedup: bool = True,
 ) -> list[Region]:
@@ -121,11 +121,15 @@ def stage_regions(
     facts, regions = index(graph), []
     owned, anywhere = (set().union(*nodes) for nodes in zip(*stages, strict=True))
 
+    @cache
+    def stays(node: Node) -> bool:
+        """Whether it is still in the graph after the edit."""
+        is_read = (is_read_elsewhere(value, node) for value in node.eqn.outvars)
+        return node not in owned and (node not in anywhere or any(is_read))
+
     def is_read_elsewhere(value: Var, maker: Node) -> bool:
-        # A node that is only borrowed may stay for other readers. A wide one has none.
-        inside = anywhere if chain.is_wide(value) else owned
         return value in facts.returned or any(
-            user not in inside or any(user in run and maker not in run for _, run in stages)
+            stays(user) or any(user in run and maker not in run for _, run in stages)
             for user in facts.users(value)
         )
 

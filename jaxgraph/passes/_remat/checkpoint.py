@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Var
 from jax.interpreters import ad
 
 from jaxgraph._core.call import Call, Callee, Flat, vmap_along
 from jaxgraph._jax.equations import without_tracers
-from jaxgraph._jax.fence import drops_barriers, fenced
+from jaxgraph._jax.fence import drops_barriers, fenced, unknown_count
 from jaxgraph._jax.subjaxprs import equations, subjaxprs
 from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
 from jaxgraph._jax.types import varying_axes
@@ -125,7 +124,7 @@ def _after_cotangents(
 ) -> Sequence[Any]:
     """`pull_back(inputs)`, which runs `forward` again and gives the gradients at `moving`."""
     if not any(e.primitive.name == CONVOLUTION for eqn in forward.eqns for e in equations(eqn)):
-        return fenced(lambda: pull_back(inputs), _count(cotangents[:1]))
+        return fenced(lambda: pull_back(inputs), unknown_count(cotangents[:1]))
     # A branch saves more memory, but in one a convolution's gradient is many times slower.
     roots = _roots(forward)
     results = pull_back(_after(cotangents, inputs, roots))
@@ -133,14 +132,9 @@ def _after_cotangents(
     return _after(results, results, [roots[i] for i in moving])
 
 
-def _count(arrays: Sequence[Any]) -> Any:
-    """A number that depends on all the arrays. It is at least zero, which XLA cannot tell."""
-    return sum(jnp.count_nonzero(jnp.ravel(x)[:2]) for x in arrays)
-
-
 def _after(first: Sequence[Any], arrays: Sequence[Any], held: Sequence[bool]) -> list[Any]:
     """The arrays, with those that are `held` in a form that XLA cannot have before `first`."""
-    always = _count(first) >= 0
+    always = unknown_count(first) >= 0
     return [
         jax.lax.select(always, x, jax.lax.full_like(x, 0)) if holds else x
         for x, holds in zip(arrays, held, strict=True)
