@@ -46,6 +46,9 @@ class Values:
         """Like `read`, with literals and constants as arrays of their exact type."""
         return [None if (x := self[v]) is None else as_array(x, v.aval) for v in values]
 
+    def copy(self) -> Self:
+        return type(self)(self._known)
+
     def write(self, variables: Iterable[Var], results: Iterable[Any]) -> None:
         self._known.update(zip(variables, results, strict=True))
 

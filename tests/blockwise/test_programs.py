@@ -153,9 +153,24 @@ def test_shardings_survive(kind, batch, words):
         plain, lowered = jax.jit(step).lower(*args).compile(), jax.jit(both(step)).lower(*args)
         fast = lowered.compile()
         jg.verify(plain, fast, *args)
-    assert not re.search(f"{TOKENS}x({TOKENS}|{COLUMNS})x", lowered.as_text())
+    assert not re.search(rf"[\[,]{TOKENS},({TOKENS}|{COLUMNS})\]", fast.as_text())
     # With sharded tokens, the backward pass gathers the keys again in place of keeping them.
     assert len(collectives(fast)) <= len(collectives(plain)) + (batch == P(None, "data"))
+
+
+@pytest.mark.parametrize(
+    ("batch", "words"),
+    [(P("data"), P("model")), (P(), P("model")), (P(("data", "model")), P(("data", "model")))],
+    ids=["both", "vocabulary", "fully sharded"],
+)
+def test_a_head_gathers_only_what_it_did(batch, words):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    on = partial(NamedSharding, mesh)
+    args = jax.device_put((normal(40, WIDTH), X, Y), (on(words), on(batch), on(batch)))
+    step = jax.value_and_grad(lambda w, x, y: cross_entropy(jnp.tanh(w), jnp.sin(x), y), (0, 1))
+    plain, fast = (jax.jit(fn).lower(*args).compile() for fn in (step, blocked(step)))
+    jg.verify(plain, fast, *args)
+    assert len(collectives(fast)) <= len(collectives(plain)) and " while(" in fast.as_text()
 
 
 @pytest.mark.parametrize(("is_inside", "check_vma"), [(True, True), (False, True), (False, False)])

@@ -1,6 +1,6 @@
 """Computing one block, with the graph's own operations and parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from jaxgraph._jax.equations import replay
 from jaxgraph._jax.fence import unfused
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import SHARDINGS, replay_here
+from jaxgraph._jax.propagation import sharded_like
 from jaxgraph._jax.types import aval_of, conform, dtype_of, shape_of
 from jaxgraph._primitives import is_looked_up, resized_params
 
@@ -139,9 +140,11 @@ class Block:
         sweep: int = 0,
         bind: Callable[..., Sequence[Any]] = rebind_here,
         unknown: Sequence[Any] = (),
+        guides: Mapping[Step, Any] | None = None,
     ) -> None:
         self.tile, self._whole, self._sweep, self._bind = tile, whole, sweep, bind
-        self._unknown = unknown
+        self._unknown, self._guides = unknown, guides or {}
+        self._taken: dict[tuple[int, Cuts], Any] = {}
         self._results: dict[Step, Sequence[Any]] = {}
 
     def read(self, piece: Piece) -> Any:
@@ -149,13 +152,17 @@ class Block:
         if not self.tile.holds(piece.cuts):
             return None
         if piece.step is None or is_finished(piece.step, self._sweep):
-            return self.tile.take(self._whole[piece.value], piece.cuts)
+            if (key := (id(piece.value), piece.cuts)) not in self._taken:
+                self._taken[key] = self.tile.take(self._whole[piece.value], piece.cuts)
+            return self._taken[key]
         return self.results(piece.step)[piece.step.node.outputs.index(piece.value)]
 
     def results(self, step: Step) -> Sequence[Any]:
         if step not in self._results:
             run = partial(self.run, step, list(map(self.read, step.inputs)))
             self._results[step] = unfused(run, self._unknown) if step.is_pinned else run()
+            if (like := self._guides.get(step)) is not None:
+                self._results[step] = [sharded_like(*self._results[step], like)]
         return self._results[step]
 
     def run(self, step: Step, operands: list[Any], **changes: Any) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import Value, is_float, shape_of, size_of, variables, varying_like
 
 from .block import Block, Extent, Tile, factored, is_finished, rebind_here
+from .shardings import ShardingHints
 from .sweeps import Step, Sweeps
 from .totals import Total, total_of
 
@@ -45,7 +46,9 @@ class Stretch(NamedTuple):
 class Tiling(NamedTuple):
     sweeps: Sweeps
     loops: Sequence[Sequence[Stretch]]
-    """Each loop has a span for each axis. Together they cover all that matters, once."""
+    """Each loop has a stretch of each axis. Together they cover all that matters, once."""
+    sharded: Collection[Step] = ()
+    """The matmuls whose blocks are to be split among devices as the whole result would be."""
 
 
 def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
@@ -65,7 +68,7 @@ def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
         whole.run((node for node in needed if sweeps.ready[node.outputs[0]] == sweep), run_whole)
         sinks = [sink for sink in sweeps.sinks if sink.sweep == sweep and sink.node in needed]
         totals = list(map(total_of, sinks))
-        results = _sweep(totals, tiling.loops, whole, sweep, unknown) if totals else []
+        results = _sweep(totals, tiling, whole, sweep, unknown) if totals else []
         sums |= {t.step.node: (t, arrays) for t, arrays in zip(totals, results, strict=True)}
     return whole.arrays(graph.outputs)
 
@@ -104,19 +107,23 @@ def read_whole(sinks: Sequence[Step]) -> Iterator[Value]:
 
 def _sweep(
     totals: Sequence[Total],
-    loops: Sequence[Sequence[Stretch]],
+    tiling: Tiling,
     whole: Values,
     sweep: int,
     unknown: Sequence[Any],
 ) -> list[list[Any]]:
-    def run_block(spans: Sequence[Stretch], turn: Any, carry: Any) -> list[list[Any]]:
-        block = Block(_tile(spans, turn), whole, sweep, unknown=unknown)
+    hints = ShardingHints(tiling.sharded, steps_behind(total.step for total in totals), whole)
+
+    def run_block(spans: Sequence[Stretch], like: Any, turn: Any, carry: Any) -> list[list[Any]]:
+        block = Block(_tile(spans, turn), hints.values, sweep, unknown=unknown, guides=like)
         return list(map(_added, itertools.repeat(block), totals, carry))
 
     carry = list(map(_started, totals))
-    for spans in loops:
-        body, count = partial(run_block, spans), math.prod(span.blocks for span in spans)
+    for spans in tiling.loops:
+        body = partial(run_block, spans, hints.first_blocks(_tile(spans, 0)))
+        count = math.prod(span.blocks for span in spans)
         carry = body(0, carry) if count == 1 else lax.fori_loop(np.int32(0), count, body, carry)
+    carry = [hints.released(total.step, xs) for total, xs in zip(totals, carry, strict=True)]
     shapes = (shape_of(total.step.node.outputs[0]) for total in totals)
     return [[x.reshape(shape) for x in xs] for xs, shape in zip(carry, shapes, strict=True)]
 

@@ -121,7 +121,8 @@ def plan_tiling(
         return Tiled(_along_band(facts, chain, steps, band[1]), block, True)
     spans = [_spans(axis, step) for axis, step in steps]
     sweeps = Sweeps(facts, chain, [axis for axis, _ in steps])
-    return Tiled(Tiling(sweeps, list(itertools.product(*spans))), block, False)
+    sharded = [sweeps.steps[x] for x in chain.seeds if shards > 1 and x.op == "dot_general"]
+    return Tiled(Tiling(sweeps, list(itertools.product(*spans)), sharded), block, False)
 
 
 def _within_shards(
