@@ -55,6 +55,7 @@ def main() -> None:
             (2, 8, 9, 9),
         ),
         "attention": (partition.split("attention"), attention, (64, 64), (4, 4096, 64)),
+        "blockwise": (passes.blockwise(), attention, (64, 64), (4, 4096, 64)),
         "openvino": (partition.split("openvino"), *mlp),
     }
     parser = argparse.ArgumentParser(description=__doc__)

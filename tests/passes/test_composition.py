@@ -16,7 +16,7 @@ from jaxgraph.passes._auto import trial
 from tests.backends.checks import normal
 
 KERNEL, W = normal(4, 4, 1, 1) / 2, jnp.asarray(normal(4, 4))
-X = normal(1, 4, 2, 4)
+X, WORDS = normal(1, 4, 2, 4), normal(4, 40)
 
 
 def model(kernel, images):
@@ -24,6 +24,7 @@ def model(kernel, images):
         h = lax.conv(images, kernel, (1, 1), "SAME").reshape(4, 8).T
         h = jax.nn.softmax(h @ h.T) @ h
     with jg.annotate(ctx_group="head"):
+        h = h - jax.nn.logsumexp(h @ WORDS, 1, keepdims=True) / 8
         h = lax.broadcast(h @ W, [64])
         for _ in range(9):
             h = jnp.tanh(h)
@@ -39,6 +40,7 @@ PASSES = {
     "rematerialize": passes.rematerialize,
     "place": lambda: passes.place(dict(zip(["body", "head"], jax.devices(), strict=False))),
     "attention": lambda: partition.split("attention", block_size=4),
+    "blockwise": lambda: passes.blockwise(block_size=4),
     **{
         name: functools.partial(partition.split, name)
         for name in ("channels_last", "bfloat16", "openvino", "auto")
@@ -63,6 +65,7 @@ def fired(graph):
         "rematerialize": "recompute" in calls,
         "place": "stage" in calls,
         "attention": "attention" in calls,
+        "blockwise": "blockwise" in calls,
         "channels_last": (0, 3, 1, 2) in layouts,
     }
     makers = {eqn.params["callee"].maker for eqn in eqns if eqn.primitive.name == CALL}

@@ -53,6 +53,11 @@ def convolving(params, ids):
     return x.mean()
 
 
+def classifying(params, ids):
+    rows = params["embed"][ids.ravel()][:, :2]
+    return jax.nn.logsumexp(rows @ jnp.linspace(-1, 1, 64).reshape(2, 32), 1).mean()
+
+
 def tied(params, ids):
     return jnp.tanh(params["embed"][ids] @ params["embed"].T).mean()
 
@@ -103,6 +108,7 @@ PASSES = {
     "rewrite": (plain, jg.rewrite(TANH), named("logistic")),
     "rematerialize": (deep, passes.rematerialize(), is_checkpoint),
     "attention": (attending, partition.split("attention", block_size=16), made_by("attention")),
+    "blockwise": (classifying, passes.blockwise(block_size=2), made_by("blockwise")),
     "channels_last": (convolving, partition.split("channels_last"), is_channels_last),
     "bfloat16": (plain, partition.split("bfloat16"), made_by("bfloat16")),
     "openvino": (plain, partition.split("openvino"), made_by("openvino")),

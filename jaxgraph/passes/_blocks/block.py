@@ -162,7 +162,7 @@ class Block:
             run = partial(self.run, step, list(map(self.read, step.inputs)))
             self._results[step] = unfused(run, self._unknown) if step.is_pinned else run()
             if (like := self._guides.get(step)) is not None:
-                self._results[step] = [sharded_like(*self._results[step], like)]
+                self._results[step] = [sharded_like(self._results[step][0], like)]
         return self._results[step]
 
     def run(self, step: Step, operands: list[Any], **changes: Any) -> Sequence[Any]:
