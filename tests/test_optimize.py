@@ -90,7 +90,7 @@ def test_a_small_program_is_left_alone():
     step, args = decoder.plain(TINY), decoder.shapes(TINY)
     graph = jg.optimize(step).graph(*args)
     assert str(graph.jaxpr) == str(jg.trace(step, *args).jaxpr)
-    assert len(graph.notes) == 1 and "leaves the program as it is" in notes(graph)
+    assert "too short to gain" in notes(graph) and "leaves the program as it is" in notes(graph)
 
 
 def test_unmasked_attention_holds_no_scores_forward_or_backward():

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.core import Literal
 
 from jaxgraph._core import Node
-from jaxgraph._jax.types import Value, dtype_of, shape_of
+from jaxgraph._jax.types import Value, shape_of
 from jaxgraph._primitives import ELEMENTWISE, VIEWS, Fate, axis_map
 
 from .index import Index
 
-_FLOATS = ("bfloat16", "float16", "float32", "float64")
 _REARRANGEMENTS = (VIEWS - ELEMENTWISE) | {"broadcast_in_dim"}
 
 # A value, and then each value that it is a mere copy of.
@@ -22,30 +21,19 @@ _Trail: TypeAlias = list[Value]
 
 class Softmax(NamedTuple):
     logits: Value
-    axes: tuple[int, ...] | None
-    """The result is exactly `softmax(logits, axes)`. None if axes are rearranged on the way: then
-    it is a softmax only if the caller can show that those of `nodes` line up."""
-    nodes: frozenset[Node]
-    """Those that lie between the logits and the result, with the one that makes the result."""
+    axes: tuple[int, ...]
 
 
-def match_softmax(
-    facts: Index, node: Node, *, casts: bool = False, number: Callable[[Value], Any] | None = None
-) -> Softmax | None:
-    """The softmax that ends in this node, if any.
-
-    With `casts`, its steps may differ in floating type. `number` gives the scalar that fills a
-    value, or None; by default only literals are read.
-    """
+def match_softmax(facts: Index, node: Node) -> Softmax | None:
+    """The softmax that ends in this node, if any."""
 
     def copied(step: Node) -> Value | None:
-        is_copy = step.op in _REARRANGEMENTS or (casts and is_float_cast(step))
-        return step.inputs[0] if is_copy else None
+        return step.inputs[0] if step.op in _REARRANGEMENTS else None
 
     def same_maximum(step: Node) -> Value | None:
         if step.op == "max":
             for floor, other in (step.inputs, step.inputs[::-1]):
-                if (number(floor) if number else _literal(facts, floor)) == -math.inf:
+                if _literal(facts, floor) == -math.inf:
                     return other
         # The shift cancels, so its derivative does not matter.
         return step.inputs[0] if step.op == "stop_gradient" else copied(step)
@@ -84,15 +72,7 @@ def match_softmax(
         and tuple(maximum.params["axes"]) == axes
         and all(_lines_up(facts, values, shape, axes) for values in (total, top))
     )
-    between = (*numerator, *total, *summed, *shifted, *top, *scores, *compared)
-    nodes = frozenset([node, *filter(None, map(facts.producer, between))])
-    return Softmax(logits, axes if is_aligned else None, nodes)
-
-
-def is_float_cast(node: Node) -> bool:
-    """Whether it converts between floating types that all have infinities."""
-    values = (*node.inputs, *node.outputs)
-    return node.op == "convert_element_type" and all(dtype_of(x).name in _FLOATS for x in values)
+    return Softmax(logits, axes) if is_aligned else None
 
 
 def _literal(facts: Index, value: Value) -> Any:

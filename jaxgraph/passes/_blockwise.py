@@ -18,13 +18,8 @@ from jaxgraph._primitives import terms_per_result
 from jaxgraph._transform import Pass
 
 from ._blocks.callee import Blocking
-from ._blocks.chains import (
-    WideChain,
-    has_fixed_shapes,
-    holds_exponential,
-    is_outer_kind,
-    varying_dims,
-)
+from ._blocks.chains import WideChain, holds_exponential
+from ._blocks.marks import has_fixed_shapes, is_outer_kind, varying_dims
 from ._blocks.planner import BlockPlanner
 from ._blocks.tiling import Tiled, sizes_for
 

@@ -18,9 +18,9 @@ def spelled(top=lambda x: x.max(1, keepdims=True), total=lambda e: e.sum(1, keep
     return lambda x: (e := jnp.exp(x - top(x))) / total(e)
 
 
-def match(function, **options):
+def match(function):
     graph = jg.trace(function, X)
-    softmax = match_softmax(index(graph), graph.nodes[-1], **options)
+    softmax = match_softmax(index(graph), graph.nodes[-1])
     assert softmax is None or softmax.logits is graph.inputs[0]
     return softmax
 
@@ -41,7 +41,7 @@ def match(function, **options):
     ],
 )
 def test_it_names_the_axes_only_if_they_line_up(function, axes):
-    assert match(function).axes == axes
+    assert getattr(match(function), "axes", None) == axes
 
 
 @pytest.mark.parametrize(
@@ -50,16 +50,12 @@ def test_it_names_the_axes_only_if_they_line_up(function, axes):
         spelled(total=lambda e: lax.stop_gradient(e.sum(1, keepdims=True))),
         spelled(total=lambda e: (2 * e).sum(1, keepdims=True)),
         spelled(top=lambda x: x.max(1, keepdims=True, initial=0)),
+        spelled(total=lambda e: e.sum(1, keepdims=True).astype("float16").astype(e.dtype)),
         spelled(top=lambda x: jnp.sin(x).max(1, keepdims=True)),
     ],
 )
 def test_what_is_no_softmax(function):
     assert match(function) is None
-
-
-def test_casts_only_on_request():
-    function = spelled(total=lambda e: e.sum(1, keepdims=True).astype("float16").astype(e.dtype))
-    assert match(function) is None and match(function, casts=True).axes == (1,)
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,16 @@ def test_pairwise(name, distances):
     check_step(lambda a, b: PAIRWISE[name](distances(a, b)), A, B)
 
 
+def test_three_kernels_in_one_loss():
+    def discrepancy(a, b):
+        pairs = ((a, a), (b, b), (a, b))
+        same, other, across = (jnp.exp(-squared_distances(*pair)).mean() for pair in pairs)
+        return same + other - 2 * across
+
+    assert len(blocked(discrepancy).graph(A, B).regions) == 3
+    check_loss(discrepancy, A, B)
+
+
 def test_pairwise_with_vmap_and_differentiated_afterwards():
     def loss(a, b):
         kernel = jax.vmap(lambda x: jax.vmap(lambda y: jnp.exp(-abs(x - y).sum()))(b))(a)

@@ -13,9 +13,10 @@ from jaxgraph._core import Node
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import dtype_of, shape_of
 from jaxgraph.partition.backends._cudnn import limits
-from jaxgraph.passes._blocks.block import Block, Extent, Tile, factored, rebind_here
+from jaxgraph.passes._blocks.block import Block, rebind_here
 from jaxgraph.passes._blocks.loops import steps_behind
 from jaxgraph.passes._blocks.sweeps import Cuts, Piece
+from jaxgraph.passes._blocks.tile import Extent, Tile, factored
 
 from .scores import varying_axes_of
 from .standard import Output, Role, StandardAttention

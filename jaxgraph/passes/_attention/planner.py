@@ -56,8 +56,11 @@ class AttentionPlanner(BlockPlanner):
     def wants(self, graph: Graph, chain: WideChain) -> bool:
         is_half = dtype_of(chain.seeds[0].inputs[0]).name in limits.HALVES
         is_long = chain.size >= self.blocking.least_chain
-        is_worth = is_long or self._take_short or (self._cudnn and is_half)
-        return is_worth and is_attention(index(graph), chain)
+        if not is_attention(index(graph), chain):
+            return False
+        if not (is_worth := is_long or self._take_short or (self._cudnn and is_half)):
+            self.leave_out("it is too short to gain from blocks", chain.seeds[0])
+        return is_worth
 
     def describe(self, chain: WideChain, plan: Tiled | None) -> str | None:
         return _how(chain, plan) if plan or self._take_short else None
@@ -76,10 +79,9 @@ class AttentionPlanner(BlockPlanner):
             if fused:
                 return self._halves(graph, chain, whole, fused, remarks)
         verdict = super().propose(graph, chain, stages)
-        if not verdict and remarks:
-            self.leave_out(f"it is too short for blocks, and {remarks[0]}", chain.seeds[0])
-        if isinstance(verdict, Refusal) or not verdict:
-            return verdict
+        verdict = verdict or Refusal("it is too short to gain from blocks")
+        if isinstance(verdict, Refusal):
+            return Refusal(". It ".join([verdict.reason, *remarks]))
         first, *others = verdict
         return [first._replace(remarks=[*first.remarks, *remarks] * bool(first.remarks)), *others]
 

@@ -12,16 +12,17 @@ from jax.extend.core import Literal, Var
 from jaxgraph._analysis import Index, index
 from jaxgraph._analysis.folding import apart, fold, on_one_device
 from jaxgraph._analysis.sameness import is_copy
-from jaxgraph._analysis.softmax import is_float_cast
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of, variables
 from jaxgraph._primitives import ELEMENTWISE, PLACEMENTS
-from jaxgraph.passes._blocks.block import Block, Extent, Tile
-from jaxgraph.passes._blocks.chains import varying_dims
+from jaxgraph.passes._blocks.block import Block
+from jaxgraph.passes._blocks.marks import varying_dims
 from jaxgraph.passes._blocks.sweeps import Piece, Step
+from jaxgraph.passes._blocks.tile import Extent, Tile
 
 _REARRANGEMENTS = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pvary", *PLACEMENTS}
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
 _MAX_SCALAR_NODES = 16
 
 
@@ -56,7 +57,9 @@ class Logits(NamedTuple):
 
 def only_rearranges(node: Node) -> bool:
     """Whether each number of the result is one of the operand's, up to rounding."""
-    return node.op in _REARRANGEMENTS or is_copy(node.eqn) or is_float_cast(node)
+    if node.op == "convert_element_type":
+        return all(dtype_of(value).name in _FLOATS for value in (*node.inputs, *node.outputs))
+    return node.op in _REARRANGEMENTS or is_copy(node.eqn)
 
 
 def next_logits(

@@ -5,7 +5,8 @@ from jaxgraph._core import Node
 from jaxgraph._jax.subjaxprs import equations
 from jaxgraph._jax.types import size_of
 from jaxgraph._primitives import CONTRACTIONS, REDUCTIONS
-from jaxgraph.passes._blocks.chains import WideChain, has_fixed_shapes, holds_exponential
+from jaxgraph.passes._blocks.chains import WideChain, holds_exponential
+from jaxgraph.passes._blocks.marks import has_fixed_shapes
 
 # How many nodes are searched for the exponential that follows a matmul.
 _NEAR = 32

@@ -17,10 +17,10 @@ from jaxgraph._analysis import index
 from jaxgraph._analysis.sameness import SameValues
 from jaxgraph._core import Graph
 from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of
-from jaxgraph.passes._blocks.block import factored
 from jaxgraph.passes._blocks.chains import WideChain
 from jaxgraph.passes._blocks.loops import steps_behind
 from jaxgraph.passes._blocks.sweeps import Cuts, Piece, Step, Sweeps, axes_of
+from jaxgraph.passes._blocks.tile import factored
 
 from .probe import NotStandard, Row, RowProbe, is_close
 from .scores import KnownValues, Logits, ScoreTerm, conjuncts, next_logits, varying_axes_of

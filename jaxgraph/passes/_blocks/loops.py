@@ -16,9 +16,10 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import Value, is_float, shape_of, size_of, variables, varying_like
 
-from .block import Block, Extent, Tile, factored, is_finished, rebind_here
+from .block import Block, is_finished, rebind_here
 from .shardings import ShardingHints
 from .sweeps import Step, Sweeps
+from .tile import Extent, Tile, factored
 from .totals import Total, total_of
 
 

@@ -17,9 +17,10 @@ from jaxgraph._jax.subjaxprs import primal_of
 from jaxgraph._jax.types import Value, is_float, shape_of
 
 from .callee import Blocked, Blocking
-from .chains import WideChain, find_chains, outer_marks
+from .chains import WideChain, find_chains
 from .flatten import flattened
 from .mapped import Mapped, mapped
+from .marks import outer_marks
 from .masks import with_masks_inside
 from .residuals import Joined, is_recomputation, reader_of_residuals, with_recomputation_inlined
 from .stages import between, find_stages, stage_regions, tail, with_wide_sources
@@ -35,7 +36,6 @@ class Proposal(NamedTuple):
 
 class Refusal(NamedTuple):
     reason: str
-    node: Node | None = None
 
 
 class BlockPlanner:
@@ -50,6 +50,8 @@ class BlockPlanner:
         self.notes: list[Note] = []
         self.regions = 0
         self._earlier = sum(region.backend == blocking.maker for region in graph.regions)
+        # The nodes of the other chains and regions in the graph or body at hand.
+        self._taken: set[Node] = set()
         self._plans: dict[Hashable, Tiled | int | None] = {}
 
     def wants(self, graph: Graph, chain: WideChain) -> bool:
@@ -71,13 +73,15 @@ class BlockPlanner:
         for nodes in stages:
             own = {*nodes, *between(facts, chain, nodes, filter(chain.sinks.__contains__, nodes))}
             if self.takes_tails and len(stages) == 1 and not any(n._is_backward for n in nodes):
-                own |= tail(facts, own)
+                own |= tail(facts, own, self._taken)
             parts.append((own, with_wide_sources(facts, chain, own)))
         proposals = []
         for region in stage_regions(graph, parts, self.dedup):
             plan = self._plan(region) if region.outputs else None
             if isinstance(plan, Node):
-                return Refusal(f"{plan} needs all of its large array at once", plan)
+                return Refusal(f"{plan} needs all of its large array at once")
+            if region.outputs and plan is None and len(stages) > 1:
+                return Refusal("it is too small to gain from blocks")
             remark = self.describe(chain, plan) if region.outputs else None
             if region.outputs and remark is None:
                 return []
@@ -129,6 +133,7 @@ class BlockPlanner:
     ) -> Iterator[tuple[WideChain, Sequence[Proposal]]]:
         owned: set[Node] = set()
         used: set[Node] = set()
+        self._taken = {node for chain in stages for node in chain.nodes}
         for chain, its in stages.items():
             too_spread = Refusal("its large array is read at too many places, far apart")
             verdict = self.propose(graph, chain, its) if its else too_spread
@@ -143,6 +148,7 @@ class BlockPlanner:
                 continue
             owned |= own
             used |= members
+            self._taken |= members
             yield chain, verdict
 
     def _without_cycles(

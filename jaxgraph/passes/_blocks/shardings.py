@@ -12,8 +12,9 @@ from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.propagation import without_propagation
 from jaxgraph._jax.types import variables
 
-from .block import Tile, rebind_here
+from .block import rebind_here
 from .sweeps import Step
+from .tile import Tile
 
 
 class ShardingHints:

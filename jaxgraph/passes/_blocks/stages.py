@@ -83,13 +83,13 @@ def between(
     return after.intersection(facts.ancestors(operands, after.__contains__))
 
 
-def tail(facts: Index, nodes: Collection[Node]) -> set[Node]:
-    """All that follows these nodes, if that is light and little. So ends a loss."""
+def tail(facts: Index, nodes: Collection[Node], taken: Collection[Node]) -> set[Node]:
+    """All that follows these nodes up to those that are `taken`, if that is light and little."""
     members, after = set(nodes), set[Node]()
     pending = list(nodes)
     for node in pending:
         for user in (user for value in node.eqn.outvars for user in facts.users(value)):
-            if user not in members and user not in after:
+            if not (user in members or user in after or user in taken):
                 if len(after) == _MAX_TAIL or not is_light(user):
                     return set()
                 after.add(user)

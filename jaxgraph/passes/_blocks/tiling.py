@@ -12,8 +12,9 @@ from jaxgraph._core import Node
 from jaxgraph._jax.types import byte_size, shape_of, size_of
 from jaxgraph._primitives import Straddles
 
-from .chains import WideChain, own_dims
+from .chains import WideChain
 from .loops import Stretch, Tiling, steps_behind
+from .marks import own_dims
 from .sweeps import Axis, Sweeps, Uncuttable, axes_of, factors, follow
 
 

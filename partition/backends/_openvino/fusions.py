@@ -65,7 +65,7 @@ class Fusions:
             ):
                 return Operation(node, rule, (x,), {})
         softmax = match_softmax(self._index, node)
-        if softmax and softmax.axes and len(softmax.axes) == 1:
+        if softmax and len(softmax.axes) == 1:
             return Operation(node, functions.SOFTMAX, (softmax.logits,), {"axis": softmax.axes[0]})
         return None
 
