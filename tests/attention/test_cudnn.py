@@ -315,6 +315,34 @@ def test_another_gradient_keeps_the_kernel_out(change, use):
     assert "cannot use cuDNN" in notes(fast.graph(*HALF)) and not kernel_calls(fast, *HALF)
 
 
+def unless_empty(s):
+    total = jax.nn.logsumexp(s, -1, keepdims=True)
+    return jnp.exp(s - jnp.where(jnp.isfinite(total), total, 0))
+
+
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        unless_empty,
+        lambda s: jnp.where((weights := jax.nn.softmax(s)) == weights, weights, 0),
+        lambda s: (e := jnp.exp(s)) / (e.sum(-1, keepdims=True) + 1e-30),
+        lambda s: jax.nn.softmax(s) ** 2,
+    ],
+)
+def test_what_differs_from_a_softmax_only_in_some_rows_keeps_the_kernel_out(softmax):
+    def model(q, k, v, mask):
+        return attend(q, k[:, :, :2], v[:, :, :2], lambda s: jnp.where(mask, s, -jnp.inf), softmax)
+
+    fast, args = jg.optimize_for(model, "attention"), (*HALF, np.ones(2, bool))
+    assert "plain softmax" in notes(fast.graph(*args)) and not kernel_calls(fast, *args)
+
+
+def test_a_bias_that_is_looked_up_in_a_table():
+    distances = np.clip(np.arange(T)[:, None] - np.arange(T), -2, 2) + 2
+    model = changed(lambda s, q, table: s + table[jnp.asarray(distances) + 0].transpose(2, 0, 1))
+    check_step(model, *HALF, normal(5, H))
+
+
 def masked(mask, fill=-jnp.inf):
     return lambda q, k, v: attend(q, k, v, lambda s: jnp.where(mask(q), s, fill))
 

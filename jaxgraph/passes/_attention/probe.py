@@ -42,23 +42,48 @@ class Expected(NamedTuple):
     term_gradients: Sequence[Row]
 
 
+class RowKind(NamedTuple):
+    name: str = ""
+    """For a note."""
+    shift: float = 0.0
+    """What is added to every score."""
+    hidden: float = 0.3
+    """The share of the keys that each mask hides."""
+    bias: float = 0.0
+    """What is added to every bias."""
+
+
+# So far out, a guard such as `sum + 1e-30` shows. Code may also treat NaN and infinity its own way.
+ROWS = (
+    RowKind(),
+    RowKind(hidden=0),
+    RowKind(" for very low scores", shift=-300),
+    RowKind(" for very high scores", shift=300),
+    *(RowKind(" for scores that are not finite", shift=x) for x in (np.nan, np.inf, -np.inf)),
+)
+# Only masks and biases that arrive as data can leave a row no key.
+EMPTY_ROWS = (
+    RowKind(" in a row that is fully masked", hidden=1),
+    RowKind(" in a row that is fully masked", hidden=0, bias=-np.inf),
+)
+
+
 class RowProbe:
     """One row of random scores, cotangents, masks and biases."""
 
-    def __init__(
-        self, logits: Logits, twins: Sequence[int], keys: int, shift: float, is_empty: bool
-    ) -> None:
+    def __init__(self, logits: Logits, twins: Sequence[int], keys: int, kind: RowKind) -> None:
         """`twins` has, for each term, the first that is the same array."""
         self._random = random = np.random.default_rng(0)
         self._logits, self._keys = logits, keys
-        self.scores = (random.normal(size=keys) + shift) / logits.scale
+        self.scores = (random.normal(size=keys) + kind.shift) / logits.scale
         self.cotangent = random.normal(size=keys)
         self.terms: list[Row] = []
         for place, (term, twin) in enumerate(zip(logits.terms, twins, strict=True)):
-            shows = random.random(keys) < 0.7
-            shows[0], shows[-1] = True, False
-            mask = (shows & (not is_empty)) != term.is_inverted
-            fresh = random.normal(size=keys) / term.factor if term.fill is None else mask
+            shows = random.random(keys) >= kind.hidden
+            if 0 < kind.hidden < 1:
+                shows[:2], shows[-1] = True, False
+            bias = (random.normal(size=keys) + kind.bias) / term.factor
+            fresh = bias if term.fill is None else shows != term.is_inverted
             self.terms.append(fresh if twin == place else self.terms[twin])
 
     def expected(self) -> Expected:
@@ -110,7 +135,7 @@ class RowProbe:
             case "max" if any(np.ndim(x) == 0 and x == -np.inf for x in operands):
                 return np.maximum(*operands)
             # The derivative of a maximum finds it again.
-            case "eq" if all(piece.step in rows for piece in step.inputs):
+            case "eq" if _is_with_statistic(step, key) and all(x.step in rows for x in step.inputs):
                 return np.equal(*operands)
             case "convert_element_type" if dtype_of(node.inputs[0]) == np.bool_:
                 return np.asarray(first, np.float64)
@@ -124,6 +149,13 @@ class RowProbe:
         raise NotStandard(f"{node} is no part of a plain softmax")
 
 
+def _is_with_statistic(step: Step, key: int) -> bool:
+    return sum(piece.cuts[key] is None for piece in step.inputs) == 1
+
+
 def is_close(found: Row, expected: Row) -> bool:
-    scale = np.nanmax(np.abs(expected), initial=1e-3)
-    return bool(np.allclose(found, expected, rtol=0, atol=1e-11 * scale, equal_nan=True))
+    """One NaN in a row makes all of its matmul's result NaN."""
+    if np.isnan(expected).any():
+        return bool(np.isnan(found).any())
+    scale = np.abs(expected).max(initial=1e-3)
+    return bool(np.allclose(found, expected, rtol=0, atol=1e-11 * scale))

@@ -22,7 +22,7 @@ from jaxgraph.passes._blocks.loops import steps_behind
 from jaxgraph.passes._blocks.sweeps import Cuts, Piece, Step, Sweeps, axes_of
 from jaxgraph.passes._blocks.tile import factored
 
-from .probe import NotStandard, Row, RowProbe, is_close
+from .probe import EMPTY_ROWS, ROWS, NotStandard, Row, RowKind, RowProbe, is_close
 from .scores import KnownValues, Logits, ScoreTerm, conjuncts, next_logits, varying_axes_of
 from .search import makes_scores
 
@@ -75,8 +75,8 @@ class StandardAttention:
         self.band = min(filter(None, (x for its in widths for x in its)), default=None)
         """A query sees no keys but this many, up to its own."""
         with np.errstate(all="ignore"):
-            for shift, is_empty in [(0, False), (-40, False), (0, True)][: 3 - self.is_only_band]:
-                self._compare(sweeps, shift, is_empty)
+            for kind in ROWS if self.is_only_band else (*ROWS, *EMPTY_ROWS):
+                self._compare(sweeps, kind)
 
     def _follow_axes(self) -> Sweeps:
         axes, obstacles = axes_of(self._facts, self._chain)
@@ -235,9 +235,9 @@ class StandardAttention:
         terms = enumerate(self.logits.terms)
         return next((place for place, term in terms if self._is_same(term.piece, piece)), None)
 
-    def _compare(self, sweeps: Sweeps, shift: float, is_empty: bool) -> None:
+    def _compare(self, sweeps: Sweeps, kind: RowKind) -> None:
         twins = [self._term_of(term.piece) or 0 for term in self.logits.terms]
-        probe = RowProbe(self.logits, twins, self.lengths[self.key_axis], shift, is_empty)
+        probe = RowProbe(self.logits, twins, self.lengths[self.key_axis], kind)
 
         def leaf(piece: Piece) -> Any:
             if (place := self._term_of(piece)) is not None:
@@ -260,8 +260,7 @@ class StandardAttention:
                 wanted = expected.term_gradients[output.term]
             found = next(rows[x.value] for x in sink.inputs if x.step in self._steps)
             if not is_close(found, wanted):
-                where = " in a row that is fully masked" * is_empty
-                raise NotStandard(f"its weights are more than a plain softmax{where}")
+                raise NotStandard(f"its weights are more than a plain softmax{kind.name}")
 
 
 def _axes(cuts: Sequence[Any]) -> set[int]:

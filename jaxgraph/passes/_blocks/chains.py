@@ -200,7 +200,9 @@ class _Flood:
                 continue
             slot = node.eqn.invars.index(value)
             others = (x for x, _ in wide_beside(node, slot, marks) if x not in sides)
-            if len(pending) > _MAX_DETOUR or not is_light(node):
+            # A scatter by such indices is the gradient of a table, and comes after the chain.
+            is_indexed = node.op.startswith("scatter") and slot == 1
+            if len(pending) > _MAX_DETOUR or is_indexed or not is_light(node):
                 return None
             if not all(map(chain.is_wide, others)):
                 return None

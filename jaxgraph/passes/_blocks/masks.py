@@ -49,7 +49,8 @@ def _makers(facts: Index, value: Var, is_wide: Callable[[Value], bool]) -> list[
 
     def is_moved(node: Node) -> bool:
         is_constant = facts.is_constant(node) and size_of(node.outputs[0]) <= size_of(value)
-        return is_light(node) and (is_constant or is_wide(node.outputs[0]))
+        is_view = node.op in ("broadcast_in_dim", "reshape", "squeeze")
+        return is_light(node) and (is_constant or is_view or is_wide(node.outputs[0]))
 
     if not (is_wide(value) or (size_of(value) == 1 and value in facts.constants)):
         return []
