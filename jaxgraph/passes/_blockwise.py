@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from numbers import Integral
 
 from jax.extend.core import JaxprEqn
 
@@ -42,14 +43,17 @@ def blockwise(*, block_size: int | None = None) -> Pass:
     >>> print(*lean.graph(jnp.ones((4096, 64)), jnp.ones((32000, 64))).notes)
     Region blockwise_0 runs its 4,096 x 32,000 array in 16 blocks.
     """
-    if block_size is not None and (type(block_size) is not int or block_size < 1):
+    is_count = isinstance(block_size, Integral) and not isinstance(block_size, bool)
+    if block_size is not None and not (is_count and block_size >= 1):
         raise GraphError(
             f"passes.blockwise at {short(current_line())} cannot use block_size={block_size!r}. "
             "Give the number of rows in a block, 1 or more, or leave it out."
         )
 
     def blockwise_pass(graph: Graph) -> Graph:
-        result = run_blockwise(graph, block_size=block_size, platform=default_platform())
+        result = run_blockwise(
+            graph, block_size=block_size and int(block_size), platform=default_platform()
+        )
         idle = Note("passes.blockwise found no chain of intermediates that is large enough to cut.")
         return result.with_notes(idle) if result.notes == graph.notes else result
 
@@ -103,6 +107,7 @@ def _is_seed(least: int, facts: Index, node: Node) -> bool:
 
 class _BlockwisePlanner(BlockPlanner):
     label = "passes.blockwise"
+    too_small = "it has too few rows to gain from blocks"
     takes_tails = True
 
     def wants(self, graph: Graph, chain: WideChain) -> bool:
@@ -132,7 +137,7 @@ class _BlockwisePlanner(BlockPlanner):
 
     def describe(self, chain: WideChain, plan: Tiled | None) -> str | None:
         if plan is None:
-            self.leave_out("it has too few rows to gain from blocks", chain.seeds[0])
+            self.leave_out(self.too_small, chain.seeds[0])
             return None
         shape = " x ".join(f"{n:,}" for n in shape_of(chain.seeds[0].outputs[0]) if n > 1)
         blocks = sum(math.prod(span.blocks for span in spans) for spans in plan.tiling.loops)

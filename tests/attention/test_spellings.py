@@ -8,7 +8,7 @@ from jax import lax
 
 from tests.backends.checks import normal, notes
 
-from .checks import B, D, H, S, T, attend, check, qkv
+from .checks import B, D, H, S, T, attend, blocked, check, qkv
 
 LENGTHS = np.array([S, 5])
 
@@ -151,6 +151,17 @@ def test_hidden_keys_are_skipped_only_if_every_row_keeps_one(offset, skips):
     args = [x[0] for x in qkv(11, 11)]
     fast = check(model, *args, block_size=2, having=(11, 11), may_hold=11 * 11)
     assert ("skips most" in notes(fast.graph(*args))) == skips
+
+
+def test_a_softmax_in_lower_precision_runs_as_it_is_written():
+    def model(q, k, v):
+        def rounded(s):
+            return jax.nn.softmax(s.astype("bfloat16")).astype(s.dtype)
+
+        return attend(q, k, v, lambda s: jnp.where(jnp.tri(T, dtype=bool), s, -1e9), rounded)
+
+    report = notes(blocked(model, 2).graph(*qkv(keys=T)))
+    assert "at a time" in report and "skips" not in report
 
 
 def test_float16_with_the_softmax_in_float32():

@@ -235,6 +235,14 @@ def test_what_cannot_be_cut_is_left_with_a_note(fn, reason):
     assert reason in notes(result) and result.notes[0].source.startswith(__file__)
 
 
+def test_the_gradient_of_a_branch_gets_its_own_cure():
+    def loss(words, x, wrap=lambda f: f):
+        return lax.cond(x.sum() > 0, wrap(cross_entropy), lambda *_: 0.0, words, x)
+
+    assert "put jax.checkpoint around" in notes(blocked(stepped(loss)).graph(WORDS, X))
+    check_step(partial(loss, wrap=jax.checkpoint), WORDS, abs(X), having=(TOKENS, COLUMNS))
+
+
 def test_a_hidden_layer_is_not_computed_twice():
     def loss(up, down, x):
         return jax.nn.gelu(x @ up, approximate=False).dot(down).sum()

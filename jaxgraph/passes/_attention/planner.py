@@ -39,6 +39,7 @@ _MAX_COMPARED_BYTES = 2**20
 
 class AttentionPlanner(BlockPlanner):
     label = f"backend {NAME!r}"
+    too_small = "it is too short to gain from blocks"
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class AttentionPlanner(BlockPlanner):
         if not is_attention(index(graph), chain):
             return False
         if not (is_worth := is_long or self._take_short or (self._cudnn and is_half)):
-            self.leave_out("it is too short to gain from blocks", chain.seeds[0])
+            self.leave_out(self.too_small, chain.seeds[0])
         return is_worth
 
     def describe(self, chain: WideChain, plan: Tiled | None) -> str | None:
@@ -79,7 +80,7 @@ class AttentionPlanner(BlockPlanner):
             if fused:
                 return self._halves(graph, chain, whole, fused, remarks)
         verdict = super().propose(graph, chain, stages)
-        verdict = verdict or Refusal("it is too short to gain from blocks")
+        verdict = verdict or Refusal(self.too_small)
         if isinstance(verdict, Refusal):
             return Refusal(". It ".join([verdict.reason, *remarks]))
         first, *others = verdict
@@ -200,7 +201,7 @@ def _how(chain: WideChain, plan: Tiled | None) -> str:
         )
     rows = max(plan.block * scores // chain.size // keys, 1)
     how = f"runs {rows:,} of its {scores // keys:,} rows of {keys:,} scores at a time"
-    return how + ", and skips most of those that its causal mask hides" * plan.skips
+    return how + ", and on one device skips most of those that its causal mask hides" * plan.skips
 
 
 def _key_count(chain: WideChain) -> int:

@@ -51,6 +51,12 @@ class Logits(NamedTuple):
         )
         return Logits(self.scale * factor, tuple(terms))
 
+    def in_range_of(self, dtype: Any) -> "Logits":
+        """A fill that is too low for the type becomes minus infinity."""
+        lowest = float(jnp.finfo(dtype).min)
+        terms = (x._replace(fill=-math.inf) if (x.fill or 0) < lowest else x for x in self.terms)
+        return self._replace(terms=tuple(terms))
+
     def then(self, term: ScoreTerm) -> "Logits":
         return self._replace(terms=(*self.terms, term))
 
@@ -69,7 +75,7 @@ def next_logits(
     op, others = step.node.op, [x for place, x in enumerate(step.inputs) if place != slot]
     number = scalar(others[-1].value) if others else None
     if only_rearranges(step.node):
-        return logits
+        return logits.in_range_of(dtype_of(step.node.outputs[0]))
     if op == "neg":
         return logits.times(-1)
     if (op == "mul" or (op == "div" and slot == 0)) and number and math.isfinite(number):

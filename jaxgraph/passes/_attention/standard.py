@@ -1,4 +1,4 @@
-"""Proving that a chain is standard attention, its gradient, or both, and finding their arrays.
+"""Checking that a chain is standard attention, its gradient, or both, and finding their arrays.
 
 Standard attention is `softmax(scale * q @ k.T) @ v`, with any masks and biases before the softmax.
 Neither names nor a spelling are trusted: axes are followed, and one row is computed.
@@ -16,7 +16,7 @@ from jax.extend.core import Var
 from jaxgraph._analysis import index
 from jaxgraph._analysis.sameness import SameValues
 from jaxgraph._core import Graph
-from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of
+from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of, size_of
 from jaxgraph.passes._blocks.chains import WideChain
 from jaxgraph.passes._blocks.loops import steps_behind
 from jaxgraph.passes._blocks.sweeps import Cuts, Piece, Step, Sweeps, axes_of
@@ -204,6 +204,10 @@ class StandardAttention:
             raise NotStandard("its matmuls differ in precision")
         if len({dtype_of(array.value) for array in arrays[:3]}) > 1:
             raise NotStandard("its queries, keys and values differ in type")
+        own = dtype_of(self.query.value)
+        types = {dtype_of(x) for step in self._steps for x in step.node.outputs if is_float(x)}
+        if any(jnp.promote_types(own, dtype) != dtype for dtype in types):
+            raise NotStandard("it rounds its scores further than its queries are")
 
     def _band_widths(self, term: ScoreTerm) -> list[int | None]:
         """The widths of the constant bands in a term, and None if there is more to it."""

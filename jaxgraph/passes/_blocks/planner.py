@@ -42,6 +42,8 @@ class BlockPlanner:
     """One run of a pass. The pass says which chains it wants, and may run some its own way."""
 
     label: str
+    too_small: str
+    """The reason to give for a chain that would be one block."""
     takes_tails = False
     """Whether a chain that ends in a loss takes that in, for a gradient with no second sweep."""
 
@@ -79,9 +81,11 @@ class BlockPlanner:
         for region in stage_regions(graph, parts, self.dedup):
             plan = self._plan(region) if region.outputs else None
             if isinstance(plan, Node):
-                return Refusal(f"{plan} needs all of its large array at once")
+                return Refusal(
+                    f"no axis of its large array can be cut. The first is lost at {plan}"
+                )
             if region.outputs and plan is None and len(stages) > 1:
-                return Refusal("it is too small to gain from blocks")
+                return Refusal(self.too_small)
             remark = self.describe(chain, plan) if region.outputs else None
             if region.outputs and remark is None:
                 return []
@@ -114,7 +118,7 @@ class BlockPlanner:
             return self._with_own_chains(without_dead_nodes(inlined), late)
         for chain in chains:
             if chain.escapes:
-                self.leave_out(_why_whole(chain.escapes[0][1]), chain.seeds[0])
+                self.leave_out(_why_whole(chain.escapes[0][1], chain.seeds[0]), chain.seeds[0])
         stages = find_stages(facts, [chain for chain in chains if not chain.escapes], late)
         replacements = {}
         for proposal in self._without_cycles(graph, dict(self._proposals(graph, stages))):
@@ -241,7 +245,12 @@ def _own_nodes(region: Region) -> list[Node]:
     return [node for node in region.nodes if node not in region._borrowed]
 
 
-def _why_whole(reader: Node | None) -> str:
+def _why_whole(reader: Node | None, seed: Node) -> str:
+    if reader is None and seed._enclosing:
+        return (
+            "its large array leaves the loop or branch that makes it. If only the backward pass "
+            "needs it, put jax.checkpoint around that body"
+        )
     if reader is None:
         return "its large array is also needed as an output, so it must exist in full. Return less"
     if reader.region:
