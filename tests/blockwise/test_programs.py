@@ -113,6 +113,17 @@ def test_other_generators_keep_their_bits():
     assert len(both(step).graph(LAYERS[0], X).regions) == 2
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint64"])
+def test_random_bits_of_every_width_and_for_each_example(dtype):
+    def largest(x, keys):
+        bits = jax.vmap(lambda key: jax.random.bits(key, (TOKENS, COLUMNS), dtype))(keys)
+        return (x @ WORDS.T + bits % 251).max(-1)
+
+    with jax.enable_x64():
+        keys = jax.random.split(jax.random.key(3), len(X))
+        compare(largest, blocked(largest), X, keys, having=(TOKENS, COLUMNS))
+
+
 def test_positions_past_32_bits():
     rows, columns = np.random.default_rng(0).integers(2**32, size=(2, 99), dtype=np.uint32)
     length = 2**32 - 12345

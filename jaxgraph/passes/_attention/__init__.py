@@ -20,6 +20,8 @@ from .search import makes_scores
 
 # The fewest scores that this backend cuts, on a CPU and on an accelerator.
 _LEAST_SCORES = 2**24, 2**28
+# With fewer tokens for each feature of a head, the scores are not worth computing twice.
+_LEAST_GROWTH = 8
 
 
 def _may_hold_attention(node: Node, eqns: Sequence[JaxprEqn]) -> bool:
@@ -53,7 +55,7 @@ def _run_attention(
 
 
 def attention_where_it_pays(graph: Graph, platform: str, cudnn: bool) -> Graph:
-    blocking = Blocking(NAME, makes_scores, sizes_for(platform).least_chain)
+    blocking = Blocking(NAME, makes_scores, sizes_for(platform).least_chain, None, _LEAST_GROWTH)
     return _run_attention(graph, blocking=blocking, platform=platform, cudnn=cudnn)
 
 

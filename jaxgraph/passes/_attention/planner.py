@@ -56,7 +56,7 @@ class AttentionPlanner(BlockPlanner):
 
     def wants(self, graph: Graph, chain: WideChain) -> bool:
         is_half = dtype_of(chain.seeds[0].inputs[0]).name in limits.HALVES
-        is_long = chain.size >= self.blocking.least_chain
+        is_long = self.blocking.is_large(chain)
         if not is_attention(index(graph), chain):
             return False
         if not (is_worth := is_long or self._take_short or (self._cudnn and is_half)):
@@ -70,7 +70,7 @@ class AttentionPlanner(BlockPlanner):
         self, graph: Graph, chain: WideChain, stages: Sequence[Sequence[Node]]
     ) -> Sequence[Proposal] | Refusal:
         remarks: list[str] = []
-        if self._cudnn or chain.size >= self.blocking.least_chain:
+        if self._cudnn or self.blocking.is_large(chain):
             facts = index(graph)
             rows = (node for node in chain.sinks if node.op != "dot_general")
             own = {*chain.nodes, *between(facts, chain, chain.nodes, rows)}

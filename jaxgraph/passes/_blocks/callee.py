@@ -22,6 +22,7 @@ from jaxgraph._jax.meshes import on_automatic_axes
 from jaxgraph._jax.subjaxprs import equations
 from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
 from jaxgraph._jax.types import aval_of, varying_axes
+from jaxgraph._primitives import terms_per_result
 
 from .chains import WideChain, find_chains
 from .flatten import flattened
@@ -37,6 +38,13 @@ class Blocking(NamedTuple):
     least_chain: int
     """The fewest numbers in a chain that is cut."""
     block_size: int | None = None
+    least_growth: int = 0
+    """How many times as long as its matmul is deep both long axes of a chain must be."""
+
+    def is_large(self, chain: WideChain) -> bool:
+        seed = chain.seeds[0]
+        depth = terms_per_result(seed.eqn) if seed.op == "dot_general" else 1
+        return chain.size >= self.least_chain and min(chain.lengths) >= self.least_growth * depth
 
     def chains(self, flat: Graph) -> list[WideChain]:
         """Those that could be cut, the largest first."""
@@ -46,7 +54,7 @@ class Blocking(NamedTuple):
 
     def plan(self, flat: Graph, platform: str, shards: int = 1) -> Tiled | Node | None:
         """As `plan_tiling`, for the largest chain of a flattened graph."""
-        if not (chains := self.chains(flat)) or chains[0].size < self.least_chain:
+        if not (chains := self.chains(flat)) or not self.is_large(chains[0]):
             return None
         return plan_tiling(index(flat), chains[0], sizes_for(platform), self.block_size, shards)
 
