@@ -20,12 +20,10 @@ from jaxgraph._timing import median_seconds
 from . import resident
 from .backend_models import noise
 from .backends import error
-from .chart import record
 
 HEADS, DEPTH = 4, 64
 WIDTH = HEADS * DEPTH
 TASKS = ("forward", "gradient")
-HEADLINES = {"flax": "causal", "equinox": "unmasked"}
 Layer = tuple[Callable[[Any, jax.Array], jax.Array], Any]
 
 
@@ -178,8 +176,6 @@ def main() -> None:
             result = (
                 f"{plain * 1e3:7.1f} ->{fast * 1e3:7.1f} ms{plain / fast:6.2f}x  error {gap:.0e}"
             )
-            if (size, arguments.backend) == ("1x4096", "attention") and name in HEADLINES:
-                record(f"attention: {HEADLINES[name]}, {task}", plain / fast)
         print(f"{size:8}{name:9}{task:9}{result}", flush=True)
 
 

@@ -16,12 +16,12 @@ import jaxgraph as jg
 from jaxgraph._jax.tracing import default_platform
 from jaxgraph._timing import median_seconds
 
-from . import absent_gpu, attention, decoder
-from .backend_models import CASES, noise
+from . import absent_gpu, decoder
 from .chart import record
 
 PLAIN, OURS = "plain", "jg.optimize"
 PAIRS, FEATURES = 8192, 128
+HEADLINES = {"flax": "causal", "equinox": "unmasked"}
 
 
 def race(
@@ -92,7 +92,7 @@ def kernel_and_neighbours(a: Array, b: Array) -> Array:
 
 
 def pairs(rounds: int) -> None:
-    args = noise(2, PAIRS, FEATURES)
+    args = jax.random.normal(jax.random.key(0), (2, PAIRS, FEATURES))
     for loss in (contrastive, kernel_and_neighbours):
         race(loss.__name__, both(jax.value_and_grad(loss, (0, 1))), list(args), rounds)
 
@@ -103,14 +103,20 @@ def _tasks(model: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 
 
 def layers(rounds: int) -> None:
-    x = noise(1, 4096, attention.WIDTH)
+    from . import attention  # Only these parts need the libraries and the pretrained models.
+
+    x = jax.random.normal(jax.random.key(0), (1, 4096, attention.WIDTH))
     for name, make in attention.LAYERS.items():
         layer, params = make(x)
         for task, fn in _tasks(layer).items():
-            race(f"{name}, {task}", both(fn), (params, x), rounds)
+            gain = race(f"{name}, {task}", both(fn), (params, x), rounds)
+            if name in HEADLINES:
+                record(f"attention: {HEADLINES[name]}, {task}", gain)
 
 
 def models(rounds: int) -> None:
+    from .backend_models import CASES
+
     for name, make in CASES.items():
         model, params, inputs = make()
         for task, fn in _tasks(model).items():
