@@ -1,5 +1,8 @@
 """The comparison with XLA that a region must pass. Rules are broken here on purpose."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,3 +104,16 @@ def test_the_check_can_be_skipped():
     assert not compared.called
     with pytest.raises(jg.GraphError, match="check='no'"):
         jg.optimize_for(jnp.tanh, "openvino", check="no")
+
+
+FIRST_CALL = """
+import jax, numpy as np, jaxgraph as jg
+fast = jg.optimize_for(lambda p, x: jax.numpy.where(p, 1, x), "openvino", check=False)
+args = np.array([True, False] * 8), np.full(16, 5, "int32")
+print(len(fast.graph(*args).regions), *jax.jit(fast)(*args)[:2])
+"""
+
+
+def test_masks_are_read_right_if_the_first_inference_of_a_process_comes_from_xla():
+    output = subprocess.check_output([sys.executable, "-c", FIRST_CALL], text=True)
+    assert output.split() == ["1", "1", "5"]

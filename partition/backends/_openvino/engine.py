@@ -16,6 +16,7 @@ from jaxgraph._analysis.folding import apart
 from jaxgraph._core import Region
 
 from .constants import hide_constants
+from .denormals import with_denormals
 from .hazards import fence_hazards
 from .library import ov
 from .program import Program
@@ -96,6 +97,7 @@ class Engine:
         if not np.isfinite(self._infer(inputs, results)).all():
             apart(lambda: self._run_on_xla(inputs, results))
 
+    @with_denormals()
     def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> NDArray[Any]:
         """Fill in the results, and return the sums of what is watched."""
         try:
