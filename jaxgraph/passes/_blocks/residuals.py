@@ -183,7 +183,7 @@ class Joined:
 
 def _is_cheap(node: Node) -> bool:
     """It costs no more than reading its result back would."""
-    is_hash = node.op == "random_bits"
+    is_hash = node.op in ("random_bits", "threefry2x32")
     return is_light(node) and len(node.outputs) == 1 and node.op not in REDUCTIONS and not is_hash
 
 
