@@ -1,8 +1,9 @@
 """Text and tables for terminals and notebooks. Whatever a user named stays text."""
 
 import html
+import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -56,14 +57,40 @@ def abridge(items: Sequence[T], limit: int, gap: Callable[[int], T]) -> list[T]:
     return [*items[: limit - tail], gap(len(items) - limit), *items[-tail:]]
 
 
-def text_table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns. A row of one cell runs across them."""
+def in_bytes(size: float) -> str:
+    """>>> in_bytes(3 * 2**19)
+    '1.50 MiB'
+    """
+    return _in_units(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def in_flops(count: float) -> str:
+    return _in_units(count, 1000, ("", "k", "M", "G", "T", "P", "E"))
+
+
+def in_seconds(seconds: float) -> str:
+    return _in_units(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
+
+
+def _in_units(number: float, base: int, units: Sequence[str]) -> str:
+    """With three digits, in the largest unit that it fills."""
+    power = 0
+    while number >= 999.5 and power + 1 < len(units):
+        number, power = number / base, power + 1
+    digits = 0 if number >= 99.95 or not power else 1 if number >= 9.995 else 2
+    return f"{number:,.{digits}f} {units[power]}".rstrip()
+
+
+def text_table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
+    """Aligned columns, to the left but for those in `right`. A row of one cell runs across them."""
     full = [row for row in rows if len(row) > 1]
     widths = [max(map(columns, column)) for column in zip(*full, strict=True)] or [0]
-    return "\n".join(
-        "  ".join(c + " " * (w - columns(c)) for c, w in zip(row, widths, strict=False)).rstrip()
-        for row in rows
-    )
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - columns(cell))
+        return gap + cell if column in right else cell + gap
+
+    return "\n".join("  ".join(itertools.starmap(padded, enumerate(row))).rstrip() for row in rows)
 
 
 def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -76,7 +103,9 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]
 
     body = "".join(line("td", row) for row in rows)
     table = f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
-    return _block(f"<b>{markup(caption)}</b>" + (f"<div {_SCROLLS}>{table}</div>" if body else ""))
+    return html_block(
+        f"<b>{markup(caption)}</b>" + (f"<div {_SCROLLS}>{table}</div>" if body else "")
+    )
 
 
 def html_text(text: str) -> str:
@@ -86,9 +115,9 @@ def html_text(text: str) -> str:
         for line in text.split("\n")
     )
     body = "\n".join(lines)
-    return _block(f'<div {_SCROLLS}><pre style="white-space:pre-wrap">{body}</pre></div>')
+    return html_block(f'<div {_SCROLLS}><pre style="white-space:pre-wrap">{body}</pre></div>')
 
 
-def _block(content: str) -> str:
+def html_block(content: str) -> str:
     # Notebooks would typeset whatever lies between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'

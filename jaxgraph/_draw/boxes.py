@@ -59,6 +59,12 @@ class Box:
     own_scope: str = ""
     """The named scopes that hold nothing but this box."""
 
+    amount: float = 0
+    """In a picture of a profile: what it costs, with all that is inside it."""
+    cost: str = ""
+    """That in words."""
+    share: float = 0
+
     children: list[Box] = field(default_factory=list)
     entries: list[list[Wire]] = field(default_factory=list)
     """For each of `reads`, the wires inside that it feeds."""

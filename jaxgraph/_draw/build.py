@@ -2,32 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jax.extend.core import Literal, Var
 
-from jaxgraph._attrs import is_attr_scope
-from jaxgraph._core import Graph, Node, Region
+from jaxgraph._analysis.module_paths import ModulePath
+from jaxgraph._analysis.tree import NestedNode, NodeTree
+from jaxgraph._core import Region
 from jaxgraph._core.listing import body_name, literal_text, title_of, type_of
-from jaxgraph._jax.names import calls_of, scopes_of
-from jaxgraph._jax.subjaxprs import bodies_of
+from jaxgraph._jax.subjaxprs import CALL, bodies_of
 from jaxgraph._jax.types import Value
 
 from . import ends
 from .boxes import Box, Wire
+from .heat import Heat
 from .nesting import common_start, nest
+from .phases import Arrangement
 
 
-def build(graph: Graph) -> Box:
+def build(tree: NodeTree, paths: Mapping[NestedNode, ModulePath], heat: Heat | None) -> Box:
     """The whole graph as one group."""
-    builder = _Builder(graph)
+    graph, builder = tree.graph, _Builder(tree, paths, heat)
     wires = _Wires(graph._closed_over)
     inputs = []
     for value, end in zip(graph.inputs, ends.inputs_of(graph), strict=True):
         wire = wires.add(value, Wire(type_of(value), "" if end.has_box else end.name))
         if end.has_box:
             inputs.append(Box("input", end.name, [], [wire]))
-    boxes = builder.boxes(graph.nodes, wires, None, 0)
+    boxes = builder.boxes(tree.top, wires, None, 0)
 
     outputs, passed_on = [], []
     for result, end in zip(graph.outputs, ends.outputs_of(graph), strict=True):
@@ -45,7 +47,12 @@ def build(graph: Graph) -> Box:
     first_uses = dict.fromkeys(wire for box in boxes for wire in box.reads)
     turns = {wire: turn for turn, wire in enumerate(first_uses)}
     inputs.sort(key=lambda box: turns.get(box.writes[0], len(turns)))
-    return Box("scope", "graph", [], [], children=[*inputs, *middle, *outputs])
+    root = Box("scope", "graph", [], [], children=[*inputs, *middle, *outputs])
+    for box in reversed(list(root.walk())) if heat else ():
+        box.amount += sum(child.amount for child in box.children)
+        if heat and box.amount:
+            box.cost, box.share = heat.text(box.amount), heat.share(box.amount)
+    return root
 
 
 class _Wires:
@@ -67,7 +74,12 @@ class _Wires:
 
 
 class _Builder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, tree: NodeTree, paths: Mapping[NestedNode, ModulePath], heat: Heat | None
+    ) -> None:
+        graph, self._paths = tree.graph, paths
+        self._arrangement = Arrangement(tree, paths)
+        self._amounts = heat.amounts if heat else {}
         # Each group takes a layout, so in a huge graph the tiniest scopes are only named.
         size = sum(len(node.region.nodes) if node.region else 1 for node in graph.walk())
         self._fewest = max(2, min(size // 1500, 8))
@@ -77,20 +89,24 @@ class _Builder:
                 self._notes[note.node._lineage].append(note.message)
 
     def boxes(
-        self, nodes: Sequence[Node], wires: _Wires, backend: str | None, depth: int
+        self, nodes: Sequence[NestedNode], wires: _Wires, backend: str | None, depth: int
     ) -> list[Box]:
         boxes = []
-        for node in nodes:
+        for nested in self._arrangement.arranged(nodes):
+            node = nested.node
             reads = [wires.read(value) for value in node.inputs]
             writes = [wires.add(value, Wire(type_of(value))) for value in node.outputs]
             notes = self._notes.get(node._lineage, [])
             box = Box("op", title_of(node), reads, writes, node, node.source, notes, backend)
-            box.scopes = tuple(name for name in scopes_of(node.eqn) if not is_attr_scope(name))
-            box.calls = tuple(calls_of(node.eqn))
+            box.scopes, box.calls = self._arrangement.scopes[nested], self._paths[nested].frames
             if node.region:
-                self._fill_region(box, node.region, depth + 1)
+                self._fill_region(box, node.region, nested.children[0], depth + 1)
             elif node.bodies:
-                self._fill_loop(box, node, depth + 1)
+                self._fill_loop(box, nested, depth + 1)
+            elif node.op == CALL and nested.children[0]:
+                box.scopes = common_start([self._arrangement.scopes[x] for x in nested.children[0]])
+            own = [nested] if box.is_group else nested.walk()
+            box.amount = sum(self._amounts.get(x, 0) for x in own)
             boxes.append(box)
         return boxes
 
@@ -106,24 +122,26 @@ class _Builder:
                 wire.last_read = math.inf
         return nest(boxes, shown, depth, self._fewest)
 
-    def _fill_region(self, box: Box, region: Region, depth: int) -> None:
+    def _fill_region(
+        self, box: Box, region: Region, nodes: Sequence[NestedNode], depth: int
+    ) -> None:
         box.kind, box.backend = "region", region.backend or ""
         wires = _Wires()
         box.entries = [
             [wires.add(value, Wire(outer.type, outer.name, outer.is_literal))]
             for value, outer in zip(region.inputs, box.reads, strict=True)
         ]
-        inside = self.boxes(region.nodes, wires, box.backend, depth)
+        inside = self.boxes(nodes, wires, box.backend, depth)
         box.exits = [[wires.read(value)] for value in region.outputs]
         box.scopes = common_start([child.scopes for child in inside])
         box.calls = common_start([child.calls for child in inside])
         box.children = self.nested(inside, box.exits, depth, len(box.scopes))
 
-    def _fill_loop(self, box: Box, node: Node, depth: int) -> None:
+    def _fill_loop(self, box: Box, nested: NestedNode, depth: int) -> None:
         """Also for a branch or a checkpoint. Each body is a group, unless there is only one."""
-        box.kind = "loop"
+        box.kind, node = "loop", nested.node
         box.entries, box.exits = [[] for _ in box.reads], [[] for _ in box.writes]
-        bodies = []
+        bodies, insides = [], []
         start = int(node.op == "cond")  # after the index of the branch
         for position, (body, held) in enumerate(zip(node.bodies, bodies_of(node.eqn), strict=True)):
             wires, reads = _Wires(body._closed_over), []
@@ -132,11 +150,10 @@ class _Builder:
                 slot = start + index if is_invariant else index - len(body.inputs)
                 reads.append(wires.add(value, _inside(box.reads[slot], value, is_invariant)))
                 box.entries[slot].append(reads[-1])
-            inside = self.boxes(body.nodes, wires, box.backend, depth)
+            insides.append(self.boxes(nested.children[position], wires, box.backend, depth))
             writes = [wires.read(value) for value in body.outputs]
             group = Box("scope", body_name(node, position), reads, writes, source=box.source)
             group.entries, group.exits = [[wire] for wire in reads], [[wire] for wire in writes]
-            group.children = self.nested(inside, group.exits, depth)
             if len(node.bodies) > 1:
                 group.writes = [Wire(wire.type) for wire in writes]
             if (node.op, position) != ("while", 0):
@@ -145,6 +162,10 @@ class _Builder:
             if node.op == "while":
                 start += len(held.invariants)
             bodies.append(group)
+        # A loop over whole steps is in no phase.
+        box.scopes = common_start([box.scopes, *(x.scopes for inside in insides for x in inside)])
+        for group, inside in zip(bodies, insides, strict=True):
+            group.children = self.nested(inside, group.exits, depth, len(box.scopes))
         box.children = bodies if len(bodies) > 1 else bodies[0].children
 
 

@@ -43,7 +43,7 @@ class Card(NamedTuple):
 
 def card_of(box: Box) -> Card:
     """What a closed box says."""
-    lines = [Line("scoped", box.own_scope)] if box.own_scope else []
+    lines = _scope_and_cost(box)
     if box.kind == "region":
         lines.append(Line("dim", f"{_backend(box)}{_slot_counts(box)}"))
     if box.is_group:
@@ -66,7 +66,7 @@ def card_of(box: Box) -> Card:
 
 def heading_of(group: Box) -> Card:
     """What an open group says in its corner."""
-    lines = [Line("scoped", group.own_scope)] if group.own_scope else []
+    lines = _scope_and_cost(group)
     if group.kind == "region":
         lines.append(Line("dim", _slot_counts(group)))
     if group.kind == "loop" and group.source:
@@ -74,6 +74,10 @@ def heading_of(group: Box) -> Card:
     lines += remarks_of(group)
     title = "\N{MINUS SIGN} " + clip(_title(group), _WIDEST - 4)
     return Card(title, [Line(style, clip(text, _WIDEST)) for style, text in lines])
+
+
+def _scope_and_cost(box: Box) -> list[Line]:
+    return [line for line in (Line("scoped", box.own_scope), Line("cost", box.cost)) if line.text]
 
 
 def remarks_of(box: Box) -> list[Line]:
@@ -84,7 +88,7 @@ def remarks_of(box: Box) -> list[Line]:
 
 def details_of(box: Box) -> str:
     """Everything about a box, for its tooltip and the side panel."""
-    lines = [_title(box), box.source]
+    lines = [_title(box), box.source, box.cost]
     if box.scopes:
         lines.append("scope: " + "/".join(box.scopes))
     if box.backend:

@@ -6,6 +6,8 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+from jaxgraph._analysis.module_paths import module_paths
+from jaxgraph._analysis.tree import NodeTree
 from jaxgraph._core import Graph
 from jaxgraph._core.listing import summary
 from jaxgraph._errors import GraphError
@@ -13,6 +15,7 @@ from jaxgraph._jax.source import current_line, short
 
 from .boxes import Box
 from .build import build
+from .heat import Heat, Profiled
 from .layout import Layouts
 from .page import write_page
 from .svg import Picture
@@ -24,10 +27,10 @@ _WIDEST_AT_FIRST = 1100
 class Drawing:
     """A picture of a graph, made by `draw`. It shows in a notebook; elsewhere, `save` it."""
 
-    def __init__(self, graph: Graph, depth: int | None) -> None:
-        layouts = Layouts(build(graph))
+    def __init__(self, graph: Graph, root: Box, depth: int | None, heat: Heat | None) -> None:
+        layouts = Layouts(root)
         self._graph = graph
-        self._picture = Picture(graph, layouts, _open_at_first(layouts, depth))
+        self._picture = Picture(graph, layouts, _open_at_first(layouts, depth), heat)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.svg` picture, or one self-contained `.html` page whose groups open."""
@@ -71,27 +74,39 @@ class Drawing:
         return write_page(self._graph, self._picture)
 
 
-def draw(graph: Graph, *, depth: int | None = None) -> Drawing:
+def draw(graph: Graph | Profiled, *, depth: int | None = None, by: str | None = None) -> Drawing:
     """A picture of the graph, which shows in a notebook and has `.save("graph.html")` or `".svg"`.
 
     Regions, scopes and loops are groups. `depth` is how many levels of them are open at first; by
-    default, as many as leave the picture small.
+    default, as many as leave the picture small. A `jg.profile` is drawn as its graph, coloured `by`
+    "time", "memory" or "flops"; by default, the first of those that it has.
 
     >>> draw(trace(jnp.sin, 1.0))
     <Drawing of 1 node, 0 regions, 0 notes; .save('graph.html') or '.svg' to see it>
     """
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, Graph | Profiled):
         raise GraphError(
             f"{short(current_line())} passes a {type(graph).__name__} to draw, which takes a "
-            "Graph. Get one from jg.trace(fn, *args), from a transformed function's .graph(*args), "
-            "or from jg.Graph.from_jaxpr(jaxpr)."
+            "Graph or a profile. Get one from jg.trace(fn, *args), from a transformed function's "
+            ".graph(*args), from jg.Graph.from_jaxpr(jaxpr), or from jg.profile(fn, *args)."
         )
     if depth is not None and (type(depth) is not int or depth < 0):
         raise GraphError(
             f"{short(current_line())} passes depth={depth!r} to draw. Give the number of levels "
             "to open, 0 or more, or leave it out."
         )
-    return Drawing(graph, depth)
+    heats = {} if isinstance(graph, Graph) else graph._heats
+    if by is not None and not (isinstance(by, str) and by in heats):
+        cure = "Only a profile has costs: draw jg.profile(fn, *args)."
+        if heats:
+            cure = f"Choose from {', '.join(map(repr, heats))}."
+            cure += " For times, profile it on arrays." * ("time" not in heats)
+        raise GraphError(f"{short(current_line())} passes by={by!r} to draw. {cure}")
+    if isinstance(graph, Graph):
+        tree = NodeTree(graph, with_dead_nodes=True)
+        return Drawing(graph, build(tree, module_paths(tree), None), depth, None)
+    heat = heats[by or next(iter(heats))]
+    return Drawing(graph._tree.graph, build(graph._tree, graph._paths, heat), depth, heat)
 
 
 def _open_at_first(layouts: Layouts, depth: int | None) -> set[Box]:

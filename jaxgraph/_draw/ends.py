@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from jaxgraph._analysis.weights import array_paths
 from jaxgraph._core import Graph
-from jaxgraph._core.signature import Template, argument_name
+from jaxgraph._core.signature import argument_name
 
 # A pytree with more arrays than this is taken for weights, whose edges would bury the picture.
 _MOST_IN_ARGUMENT = 3
@@ -22,26 +23,20 @@ class Terminal(NamedTuple):
 def inputs_of(graph: Graph) -> list[Terminal]:
     if graph._templates is None:
         return _numbered("input", len(graph.inputs))
-    paths = _paths(graph._templates[0], len(graph.inputs))
+    paths = array_paths(graph._templates[0], len(graph.inputs))
     return _choose([argument_name(path) for path in paths], [path[:2] for path in paths])
 
 
 def outputs_of(graph: Graph) -> list[Terminal]:
     if graph._templates is None:
         return _numbered("output", len(graph.outputs))
-    paths = _paths(graph._templates[1], len(graph.outputs))
+    paths = array_paths(graph._templates[1], len(graph.outputs))
     names = ["output" + jax.tree_util.keystr(path) for path in paths]
     return _choose(names, [path[:1] for path in paths])
 
 
 def _numbered(noun: str, number: int) -> list[Terminal]:
     return _choose([f"{noun} {index}" for index in range(number)], range(number))
-
-
-def _paths(template: Template, arrays: int) -> list[tuple[Any, ...]]:
-    mark = object()
-    found, _ = jax.tree.flatten_with_path(template.fill([mark] * arrays))
-    return [path for path, leaf in found if leaf is mark]
 
 
 def _choose(names: list[str], arguments: Sequence[object]) -> list[Terminal]:

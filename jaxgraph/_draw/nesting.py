@@ -16,6 +16,7 @@ T = TypeVar("T")
 _MOST_BOXES = 32  # in a group; this bounds the work of each layout
 _MOST_WITHOUT_CALLS = 20
 _DEEPEST = 16
+_PHASES = ("forward", "loss", "backward", "update")
 
 
 def nest(boxes: list[Box], shown: int, depth: int, fewest: int) -> list[Box]:
@@ -30,7 +31,10 @@ def nest(boxes: list[Box], shown: int, depth: int, fewest: int) -> list[Box]:
         if name and len(run) >= fewest and depth < _DEEPEST:
             scopes = common_start([box.scopes for box in run])
             children = nest(run, len(scopes), depth + 1, fewest)
-            grouped.append(_group("/".join(scopes[shown:]), children))
+            # A phase keeps its bare name, also if all of it is in one module.
+            named = shown + 1 if name[0] in _PHASES and not shown else len(scopes)
+            grouped.append(_group("/".join(scopes[shown:named]), children))
+            grouped[-1].own_scope = "/".join(scopes[named:])
         else:
             for box in run:
                 box.own_scope = "/".join(box.scopes[shown:])
@@ -54,8 +58,7 @@ def _by_call(boxes: list[Box], depth: int, fewest: int) -> list[Box]:
     for _, members in itertools.groupby(boxes, lambda box: box.calls[here : here + 1]):
         for run in _repeats(list(members)):
             if len(run) >= fewest and all(len(box.calls) > here + 1 for box in run):
-                name = run[0].calls[here + 1].code.co_qualname
-                title = name.rpartition("<locals>.")[2].removesuffix(".__call__")
+                title = run[0].calls[here + 1].title
                 children = _by_call(run, depth + 1, fewest)
                 grouped.append(_group(title, children, run[0].calls[here].source))
             else:

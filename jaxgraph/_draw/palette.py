@@ -27,6 +27,8 @@ _DARK = {
 _SHAPES = """
 .jg text{font:10px ui-monospace,Menlo,"DejaVu Sans Mono",Consolas,monospace;white-space:pre}
 .jg .title{font-size:12px;font-weight:700}
+.jg .cost{font-weight:700}
+.jg .heat{fill:#e8590c}
 .jg .scoped{font-style:italic}
 .jg .number{text-anchor:middle}
 .jg .label{paint-order:stroke;stroke-width:3;stroke-opacity:.7;stroke-linejoin:round}

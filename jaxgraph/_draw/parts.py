@@ -10,6 +10,7 @@ from jaxgraph._display import clip, columns, markup
 from .boxes import Box
 from .cards import CELL, LINE, Card, Line, details_of, heading_of, slot_lines, wrap
 from .graphviz import Shape
+from .heat import Heat
 from .layout import SLOT, port_text, port_width
 
 Colours = Mapping[str, str]
@@ -24,12 +25,19 @@ def closed_box(box: Box, card: Card, shape: Shape, colours: Colours) -> str:
     parts = [f'<rect class="card{style}" {size}/>']
     if box.is_group:
         parts += [f'<rect class="{frame_style(box)}" {size}/>']
+    if box.share:
+        parts.append(_heat(box.share, size))
     if box.kind in ("scope", "loop"):
         parts += _shares(box, width, inset + height - 6, colours)
     parts.append(text(card, 2 * inset))
     for side, xs, y in (("in", shape.tops, 0), ("out", shape.bottoms, shape.height - SLOT)):
         parts += [at(x, y, slot) for x, slot in zip(xs, slots(box, side), strict=True)]
     return f"<g{colour(box, colours)}>{tooltip(details_of(box))}{''.join(parts)}</g>"
+
+
+def _heat(share: float, place: str) -> str:
+    """By the square root, so that one layer among many still shows."""
+    return f'<rect class="heat" fill-opacity="{0.6 * min(share, 1) ** 0.5:.3f}" {place}/>'
 
 
 def heading(group: Box) -> str:
@@ -58,7 +66,7 @@ def slots(box: Box, side: str) -> list[str]:
     return marks
 
 
-def caption(graph: Graph, root: Box, colours: Colours) -> tuple[str, Shape]:
+def caption(graph: Graph, root: Box, colours: Colours, heat: Heat | None) -> tuple[str, Shape]:
     """The key to the colours, and the notes that belong to no node."""
     sizes = _sizes_by_backend(root)
     parts, width, y = [], 0.0, 0
@@ -67,6 +75,12 @@ def caption(graph: Graph, root: Box, colours: Colours) -> tuple[str, Shape]:
         swatch = f'<rect x="14" y="{y + 12}" width="10" height="10" rx="2" fill="{value}"/>'
         parts.append(f'{swatch}<text x="30" y="{y + 20.5}">{markup(words)}</text>')
         width, y = max(width, 44 + columns(words) * CELL), y + 16
+    if heat:
+        for step, share in enumerate((0.01, 0.1, 0.4, 1)):
+            parts.append(_heat(share, f'x="{14 + 10 * step}" y="{y + 12}" width="10" height="10"'))
+        words = f"share of {heat.label}, of {heat.spell(heat.total)} in all"
+        parts.append(f'<text x="60" y="{y + 20.5}">{markup(words)}</text>')
+        width, y = max(width, 74 + columns(words) * CELL), y + 16
     notes = loose_notes(graph, root)
     lines = [line for note in notes[:3] for line in wrap(note, 72, 3)]
     for line in lines + [f"… and {count(len(notes) - 3, 'more note')}"] * (len(notes) > 3):

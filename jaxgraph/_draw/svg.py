@@ -7,6 +7,7 @@ from jaxgraph._display import markup
 
 from . import parts
 from .boxes import Box
+from .heat import Heat
 from .layout import SLOT, Layout, Layouts
 from .palette import colours_for, picture_style
 from .routes import Route, outline
@@ -22,12 +23,14 @@ ARROW = (
 
 
 class Picture:
-    def __init__(self, graph: Graph, layouts: Layouts, open_groups: Collection[Box]) -> None:
+    def __init__(
+        self, graph: Graph, layouts: Layouts, open_groups: Collection[Box], heat: Heat | None
+    ) -> None:
         self.root = root = layouts.root
         self.layouts = layouts
         self.showing: dict[Box, Layout] = self.layouts.opened(root, open_groups)
         self.colours = colours_for(b.backend for b in root.walk() if b.backend is not None)
-        self.caption, self.caption_shape = parts.caption(graph, root, self.colours)
+        self.caption, self.caption_shape = parts.caption(graph, root, self.colours, heat)
 
     def svg(self, *, styled: bool = True) -> str:
         graph, caption = self.showing[self.root].shape, self.caption_shape

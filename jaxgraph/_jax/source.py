@@ -41,6 +41,11 @@ def is_machinery(file: str) -> bool:
     return file.startswith(_MACHINERY)
 
 
+def starts_trace(file: str, function: str) -> bool:
+    """Whether it is the frame from which `jg.trace` calls the user's function."""
+    return function == "flat" and file == os.path.join(_PACKAGE, "_core", "trace.py")
+
+
 def is_library(file: str) -> bool:
     return file.startswith(_library_folders())
 

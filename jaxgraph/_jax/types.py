@@ -36,6 +36,11 @@ def is_float(value: Value) -> bool:
     return bool(jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.floating))
 
 
+def is_inexact(value: Value) -> bool:
+    """Whether it is real or complex."""
+    return bool(jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact))
+
+
 def variables(values: Iterable[Value]) -> list[Var]:
     return [value for value in values if not isinstance(value, Literal)]
 

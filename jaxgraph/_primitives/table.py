@@ -47,7 +47,9 @@ def _per_window(eqn: JaxprEqn) -> Any:
 
 
 def _multiply_adds(eqn: JaxprEqn) -> Any:
-    return 2 * size_of(eqn.outvars[0]) * terms_per_result(eqn)
+    # The gradient of a strided convolution spreads its input out with zeros, which are not work.
+    spread = math.prod(eqn.params.get("lhs_dilation", ()))
+    return 2 * size_of(eqn.outvars[0]) * terms_per_result(eqn) // spread
 
 
 class Traits(NamedTuple):
