@@ -1,4 +1,7 @@
-"""The command line: optimize a function, check it against plain JAX, and time both."""
+"""The command line: optimize a function, check it against plain JAX, and time both.
+
+Or print where its time and memory go.
+"""
 
 import argparse
 import ast
@@ -15,7 +18,7 @@ from typing import Any
 
 import jax
 
-from . import GraphError, MismatchError, optimize_for, partition, verify
+from . import GraphError, MismatchError, optimize_for, partition, profile, verify
 from ._core.signature import Template, is_array
 from ._demo import small_resnet
 from ._errors import did_you_mean
@@ -47,10 +50,14 @@ def _parser() -> argparse.ArgumentParser:
         help="a function that returns (fn, args); by default, a small built-in network",
     )
     parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="print its profile instead; with --backend, that of the optimized function",
+    )
+    parser.add_argument(
         "--backend",
-        default="openvino",
         metavar="NAME",
-        help="a backend's name, or FILE.py:NAME for your own (default: %(default)s)",
+        help="a backend's name, or FILE.py:NAME for your own (default: openvino)",
     )
     parser.add_argument(
         "--option",
@@ -86,10 +93,18 @@ def _run(arguments: argparse.Namespace) -> None:
     options = dict(arguments.option)
     if taken := sorted(options.keys() & {"fn", "backend"}):
         raise GraphError(f"--option cannot set {taken[0]}. Give FILE.py:NAME and --backend NAME.")
-    backend = _load(arguments.backend) if ":" in arguments.backend else arguments.backend
-    partition.split(backend, **options)  # refuses a bad name or option before any long work
+    name = "openvino" if arguments.backend is None else arguments.backend
+    backend = _load(name) if ":" in name else name
+    is_plain_profile = arguments.profile and arguments.backend is None and not options
+    if not is_plain_profile:
+        partition.split(backend, **options)  # refuses a bad name or option before any long work
     with _progress("Loading the function"):
         fn, args = _build(arguments.target) if arguments.target else small_resnet()
+    if arguments.profile:
+        with _progress("Profiling"):
+            found = profile(fn if is_plain_profile else optimize_for(fn, backend, **options), *args)
+        print(found)
+        return
 
     template, arrays = Template.split(args, is_array)
     arrays = jax.device_put(arrays)

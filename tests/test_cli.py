@@ -39,6 +39,14 @@ def test_a_users_function(run):
     assert "sort at model.py:6" in out
 
 
+@pytest.mark.parametrize("backend", ["", "--backend model.py:wrong"])
+def test_a_profile(run, backend):
+    status, out, _ = run(f"model.py:build --profile {backend}")
+    assert status == 0
+    assert "measured on the CPU" in out and "model.py:6" in out
+    assert ("'wrong' made" in out) == bool(backend)
+
+
 def test_a_mismatch_fails(run):
     status, _, err = run("model.py:build --backend model.py:wrong")
     assert status == 1

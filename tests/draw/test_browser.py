@@ -20,7 +20,7 @@ return cards.filter((a, i) => cards.slice(i + 1).some(
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
@@ -79,3 +79,34 @@ def test_groups_open_and_close_and_names_stay_text(browser, tmp_path):
         find("#less")[0].click()
     assert titles() == closed
     assert browser.get_log("browser") == []
+
+
+def test_a_profile_its_picture_and_a_finding_show_names_as_text(browser, tmp_path):
+    def loss(w):
+        with jax.named_scope(HOSTILE):
+            with jax.named_scope("inner"):
+                h = jnp.tanh(w @ w)
+            return jnp.sqrt(h - 2).sum()
+
+    step, w = jax.value_and_grad(loss), jnp.ones((32, 32))
+    profile = jg.profile(step, w)
+    shown = (profile, jg.find_nan(step, w), jg.draw(profile, depth=0))
+    notebook = '<meta charset="utf-8">' + "".join(x._repr_html_() for x in shown)
+    (tmp_path / "notebook.html").write_text(notebook, encoding="utf-8")
+    browser.get((tmp_path / "notebook.html").as_uri())
+
+    def find(selector):
+        return browser.find_elements("css selector", selector)
+
+    (group,) = [x for x in find("details") if HOSTILE in x.text]
+    assert "inner" in group.text
+    group.find_element("css selector", "summary").click()
+    assert "inner" not in group.text
+    assert f"module:    {HOSTILE}" in find("pre")[0].text and not find("img")
+
+    browser.switch_to.frame(0)
+    find("#find")[0].send_keys("tanh\n")
+    details = find("#details")[0].get_property("textContent")
+    assert f"forward/{HOSTILE}/inner" in details and "%" in details and not find("img")
+    assert find(".heat")[-1].value_of_css_property("fill") == "rgb(232, 89, 12)"
+    assert browser.execute_script(OVERLAPS) == 0 and browser.get_log("browser") == []

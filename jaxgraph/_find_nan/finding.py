@@ -1,0 +1,274 @@
+"""What `find_nan` tells its user."""
+
+import dataclasses
+import linecache
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgraph._analysis import index
+from jaxgraph._analysis.module_paths import ModulePath, module_paths
+from jaxgraph._analysis.tree import NestedNode, NodeTree
+from jaxgraph._analysis.weights import weight_paths
+from jaxgraph._core import Node
+from jaxgraph._core.listing import title_of, type_of
+from jaxgraph._display import clip, html_text, printable
+from jaxgraph._jax.source import short
+from jaxgraph._jax.subjaxprs import CALL
+from jaxgraph._jax.types import is_ref, shape_of, variables
+from jaxgraph._primitives import Fate, axis_map
+from jaxgraph._transform.examined import Examined
+
+from .ranking import Culprit
+from .stepping import LOOPS, operands_at, row_of, run_plain
+from .tags import can_be_nan
+from .traps import Trap
+
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
+
+
+class Located(NamedTuple):
+    culprit: Culprit
+    iterations: tuple[int, ...]
+    place: int
+    """In the flattened array."""
+    output: int
+    is_mask: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Finding:
+    """Where a NaN or an infinity begins. Print it, or show it in a notebook."""
+
+    node: Node | None
+    """The node that makes it. For one that came in, the first that reads it, if any does."""
+    argument: str | None = None
+    """The path of the array in which it came in, such as `args[0]['w']`."""
+    module: str = ""
+    phase: str = ""
+    iterations: tuple[int, ...] = ()
+    """Of the loops around the node, outermost first, from 0. For a scan, the row that it is at."""
+    index: tuple[int, ...]
+    value: Any
+    operands: tuple[Any, ...] = ()
+    """The part of each operand that this number is computed from."""
+    output: str
+    """The path of a result that it reaches."""
+    _lines: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> str:
+        """`file:line` of the node. In a backward pass, that is the forward line."""
+        return self.node.source if self.node else ""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines))
+
+    def _repr_html_(self) -> str:
+        return html_text(repr(self))
+
+
+def describe(examined: Examined, tree: NodeTree, located: Located) -> Finding:
+    graph, output = tree.graph, examined.output_names()[located.output]
+    sources = [*graph.inputs, *graph._closed_over]
+    if (origin := located.culprit.origin) < len(sources):
+        return _came_in(examined, tree, located, sources[origin], output)
+    nested = tree.nodes[origin - len(sources)]
+    node, loops = nested.node, [x for x in nested.enclosing() if x.node.op in LOOPS]
+    operands = operands_at(tree, examined.arrays, nested, located.iterations)
+    result, place = _bad_result(nested, operands, located)
+    path = module_paths(tree, examined.closed_over)[nested]
+    found = Finding(
+        node=node,
+        module=str(path),
+        phase=nested.phase,
+        iterations=tuple(map(row_of, loops, located.iterations)),
+        index=place,
+        value=np.asarray(result[place])[()],
+        operands=tuple(_parts(node, operands, place)),
+        output=output,
+    )
+    where = f" at index {place} of {_type(result)}" if place else ""
+    phase = f", in {_PHASES[nested.phase]}" * tree.has_backward
+    lines = [
+        f"{title_of(node)} at {short(node.source)} gives {_name(found.value)}{where}, "
+        f"which reaches {output}.",
+        *_code(node),
+        f"  module:    {found.module}{phase}",
+        *_surroundings(examined, tree, nested, path),
+        *(
+            f"  iteration: {n} of the {x.node}"
+            for x, n in zip(loops, found.iterations, strict=True)
+        ),
+        f"  operands:  {'; '.join(map(_summary, found.operands))}",
+        *_advice(nested, found, located.culprit.trap, _maker(tree, located.output)),
+    ]
+    return dataclasses.replace(found, _lines=tuple(lines))
+
+
+def describe_unreproduced(
+    examined: Examined, tree: NodeTree, position: int, result: Any
+) -> Finding:
+    """For a result that is finite when its nodes run one at a time."""
+    output, maker = examined.output_names()[position], _maker(tree, position)
+    node = maker.node if maker else None
+    array = np.asarray(result)
+    place = _unravel(int(np.argmin(np.isfinite(array))), array.shape)
+    lines: tuple[str, ...] = (f"{output} is a constant, and holds {_name(array[place])}.",)
+    if node:
+        lines = (
+            f"{output}, from {node}, holds {_name(array[place])} only when compiled as a whole.",
+            "Operation by operation it is finite. XLA rounds differently where it fuses, so look "
+            "for a number at the edge of its range, such as the root of a difference near zero.",
+        )
+    return Finding(node=node, index=place, value=array[place], output=output, _lines=lines)
+
+
+def _came_in(
+    examined: Examined, tree: NodeTree, located: Located, value: Any, output: str
+) -> Finding:
+    graph = tree.graph
+    if value in graph._closed_over:
+        array = graph._closed_over[value]
+        variable, path = examined.closed_over.get(value, ("a constant", ()))
+        name = variable + jax.tree_util.keystr(path)
+        subject = f"{name}, which the function closes over,"
+    else:
+        position = graph.inputs.index(value)
+        array, name = examined.arrays[position], examined.input_names()[position]
+        subject = f"The argument {name}"
+    place = _unravel(located.place, shape_of(value))
+    number = np.asarray(array[place] if shape_of(value) or is_ref(value) else array)[()]
+    where = f" at index {place} of {type_of(value)}" if place else ""
+    lines = [f"{subject} already holds {_name(number)}{where}, which reaches {output}."]
+    reader = next(iter(index(graph).live_users(value)), None)
+    lines += [f"  first read by {reader}", *_code(reader)] if reader else []
+    lines += _trap_advice(located.culprit.trap)
+    return Finding(
+        node=reader, argument=name, index=place, value=number, output=output, _lines=tuple(lines)
+    )
+
+
+def _maker(tree: NodeTree, output: int) -> NestedNode | None:
+    producer = index(tree.graph).producer(value := tree.graph.outputs[output])
+    return next((x.maker_of(value) for x in tree.top if x.node is producer), None)
+
+
+def _surroundings(
+    examined: Examined, tree: NodeTree, nested: NestedNode, path: ModulePath
+) -> Iterator[str]:
+    """The lines that led here; and for plain code, which layer of a Python loop it is."""
+    lines = dict.fromkeys(frame.source for frame in reversed(path.frames))
+    if callers := [short(line) for line in lines if line not in ("", nested.node.source)]:
+        yield f"  called at: {', from '.join(callers[:3])}"
+    if not (path.modules or nested.parent):
+        weights, facts = weight_paths(tree, examined.closed_over), index(tree.graph)
+        nearby = [nested.node, *reversed(facts.ancestors(nested.node.inputs, limit=20))]
+        read = (weights.get(x, ()) for node in nearby for x in variables(node.inputs))
+        if weight := next((steps for steps in read if len(steps) > 1), None):
+            yield f"  near:      {'/'.join(weight)}"
+
+
+def _bad_result(
+    nested: NestedNode, operands: list[Any], located: Located
+) -> tuple[Any, tuple[int, ...]]:
+    """The result that has such a number at the place, and the index there."""
+    is_wanted = jnp.isinf if located.culprit.is_infinity else jnp.isnan
+    # A loop is the origin of a constant that it is given.
+    arrays = [*run_plain(nested, operands), *operands]
+    candidates = [x for x in arrays if can_be_nan(x) and x.size > located.place]
+    result = next((x for x in candidates if is_wanted(x.ravel()[located.place])), candidates[0])
+    return result, _unravel(located.place, result.shape)
+
+
+def _unravel(place: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(place, shape)))
+
+
+def _parts(node: Node, operands: Sequence[Any], place: tuple[int, ...]) -> Iterator[Any]:
+    axes = axis_map(node.eqn)
+    for position, x in enumerate(operands):
+        if jnp.issubdtype(getattr(x, "dtype", object), jax.dtypes.extended) or not hasattr(
+            x, "dtype"
+        ):
+            continue
+        uses = axes[position] if axes else ()
+        picks = tuple(
+            place[use.result]
+            if use.fate is Fate.KEPT and use.result is not None
+            else 0
+            if use.fate is Fate.STRETCHED
+            else slice(None)
+            for use in uses
+        )
+        yield np.array(x[picks])[()]
+
+
+def _summary(part: Any) -> str:
+    if part.size <= 4:
+        return (
+            ", ".join(map(str, part.ravel()))
+            if part.ndim == 0
+            else f"[{', '.join(map(str, part.ravel()))}]"
+        )
+    if np.iscomplexobj(part):
+        return f"{part.size:,} numbers of size up to {abs(part).max()!s}"
+    return f"{part.size:,} numbers from {part.min()!s} to {part.max()!s}"
+
+
+def _advice(
+    nested: NestedNode, found: Finding, trap: Trap | None, reached: NestedNode | None
+) -> Iterator[str]:
+    node = nested.node
+    has_infinity = any(np.isinf(x).any() for x in found.operands if can_be_nan(x))
+    if trap:
+        yield from _trap_advice(trap)
+    elif node.op == CALL:
+        yield (
+            f"The plain operations that {title_of(node)!r} stands for give a finite number here. "
+            "Run the function without it."
+        )
+    elif node.op == "shard_map":
+        yield "find_nan does not look inside a shard_map. Try it on one device's part."
+    elif node.op == "gather":
+        yield "An index is out of range, and the lookup fills its place. Check the indices."
+    elif has_infinity and np.isnan(found.value):
+        yield (
+            "An infinity that serves as a mask becomes NaN here, as in a row that is masked "
+            "entirely. Mask with a large finite number, or leave each row one entry."
+        )
+    elif nested.phase == "backward":
+        yield "The operation is part of this line's derivative."
+    elif nested.is_differentiated and reached and reached.phase != "forward":
+        yield (
+            "It gets there through the backward pass. The operation may be part of this line's "
+            "derivative, which JAX prepares in the forward pass."
+        )
+
+
+def _trap_advice(trap: Trap | None) -> list[str]:
+    if not trap:
+        return []
+    return [
+        f"This is the where trap. The where at {short(trap.where.node.source)} discards the "
+        f"number, but the derivative of {short(trap.product.node.source)} is still computed "
+        "there, and zero times NaN or infinity is NaN.",
+        "Make the operand safe too: jnp.where(ok, f(jnp.where(ok, x, 1.0)), other).",
+    ]
+
+
+def _code(node: Node) -> list[str]:
+    file, _, line = node.source.rpartition(":")
+    text = linecache.getline(file, int(line)).strip() if line.isdecimal() else ""
+    return [f"    {clip(text, 160)}"] if text else []
+
+
+def _name(number: Any) -> str:
+    return "NaN" if np.isnan(number) else str(number)
+
+
+def _type(array: Any) -> str:
+    return str(jax.typeof(array).str_short(short_dtypes=True))

@@ -1,0 +1,64 @@
+"""What is in memory when the most is, and what `jg.optimize` would make of that."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from jaxgraph._analysis.memory import peak, temporary_bytes
+from jaxgraph._analysis.module_paths import ModulePath
+from jaxgraph._analysis.tree import NestedNode, NodeTree
+from jaxgraph._core import Graph
+from jaxgraph._core.listing import title_of, type_of
+from jaxgraph._display import in_bytes
+from jaxgraph._jax.interpreter import evaluate
+from jaxgraph._jax.types import byte_size
+from jaxgraph._optimize import optimize
+
+
+class HeldAtPeak(NamedTuple):
+    """Values of one type that one operation has made, such as in each layer."""
+
+    name: str
+    op: str
+    type: str
+    arrays: int
+    bytes: int
+    source: str
+
+
+def bytes_at_peak(tree: NodeTree, platform: str) -> dict[NestedNode, int]:
+    nested_of = {nested.node: nested for nested in tree.top}
+    return {nested_of[node]: size for node, size in peak(tree.graph, platform).values}
+
+
+def held_at_peak(
+    sizes: Mapping[NestedNode, int], paths: Mapping[NestedNode, ModulePath]
+) -> list[HeldAtPeak]:
+    """The largest first."""
+    groups: dict[tuple[str, str, str, str], list[int]] = defaultdict(list)
+    for nested, size in sizes.items():
+        node = nested.node
+        fitting = [value for value in node.outputs if byte_size(value) <= size]
+        kind = "its temporaries"
+        if largest := max(fitting, key=byte_size, default=None):
+            kind = type_of(largest) + " and more" * (byte_size(largest) < size)
+        groups[str(paths[nested]), title_of(node), kind, node.source].append(size)
+    held = [HeldAtPeak(*key[:3], len(x), sum(x), key[3]) for key, x in groups.items()]
+    return sorted(held, key=lambda x: -x.bytes)
+
+
+def describe_memory(graph: Graph, arrays: list[Any], platform: str, compiled: int | None) -> str:
+    """`compiled` is XLA's own figure."""
+    now = temporary_bytes(graph, platform)
+    optimized = optimize(partial(evaluate, graph.jaxpr), platform=platform).graph(*arrays)
+    then = temporary_bytes(optimized, platform)
+    arguments = in_bytes(sum(map(byte_size, graph.inputs)))
+    text = (
+        f"Beside {arguments} of arguments, temporary memory peaks at an estimated {in_bytes(now)}"
+    )
+    text += "." if compiled is None else f"; XLA reserves {in_bytes(compiled)}."
+    if then >= now:
+        return f"{text}\njg.optimize would save none of it."
+    saving = f"an estimated {in_bytes(now - then)}, and leave {in_bytes(then)}"
+    return f"{text}\njg.optimize would save {saving}."
