@@ -1,7 +1,6 @@
 """What a user calls the part of the model that made each node."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from types import CodeType
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from jax.extend.core import Var
 
 from jaxgraph._jax.names import Frame
+from jaxgraph._jax.source import short
 
 from .context import whole_callers, whole_scopes
 from .instances import instance_paths, module_calls
@@ -99,5 +99,5 @@ def _named(tails: set[_Tail]) -> dict[_Tail, ModulePath]:
     for tail, found in calls.items():
         names = tuple(f"{x} (line {n})" if n and len(lines[key]) > 1 else x for key, x, n in found)
         source = tail.frames[-1].source if tail.frames and not tail.modules else ""
-        paths[tail] = ModulePath(tail.modules, names, os.path.basename(source), tail.frames)
+        paths[tail] = ModulePath(tail.modules, names, source and short(source), tail.frames)
     return paths

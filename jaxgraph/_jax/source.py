@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from inspect import currentframe
@@ -80,6 +81,11 @@ def _best_line(frames: Iterable[tuple[str, int]]) -> str:
 
 
 def short(line: str) -> str:
+    """`file:line` without the folder. A notebook's cell is named as the notebook shows it."""
+    file, _, number = line.rpartition(":")
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell and (cell := shell.compile.format_code_name(file)):
+        return f"{cell[1]}:{number}"
     return os.path.basename(line) or "an unknown line"
 
 

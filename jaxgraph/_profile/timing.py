@@ -29,7 +29,8 @@ from .hlo import HloModule, mark
 from .timeline import RUN, median_run
 
 _SECONDS_OF_RUNS = 0.5
-_FEWEST_RUNS, _MOST_RUNS = 3, 15
+_MOST_RUNS = 15
+_LONG_RUN = 5.0
 # Recording a kernel takes about a microsecond, which shows beside kernels shorter than this.
 _SHORT_KERNEL = 50e-6
 
@@ -62,7 +63,7 @@ def measure(
         return seconds
 
     first = run()
-    rounds = min(max(int(_SECONDS_OF_RUNS / first), _FEWEST_RUNS), _MOST_RUNS)
+    rounds = min(max(int(_SECONDS_OF_RUNS / first), 3 if first < _LONG_RUN else 1), _MOST_RUNS)
     module = HloModule(program.as_text())
     timeline = median_run(_recorded(run, rounds), module)
     slowdown = 1.0
