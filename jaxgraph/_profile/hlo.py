@@ -81,6 +81,9 @@ class HloModule:
             return next(filter(None, found), {})
         return {node: amount / work.total() for node, amount in work.items() if amount}
 
+    def work(self, kernel: str) -> int:
+        return sum(self._work(self.instructions[name]) for name in (kernel, *self.inside(kernel)))
+
     def _work(self, instruction: HloInstruction) -> int:
         """Its FLOPs, where a number that is only copied counts as one."""
         op, size = instruction.op, instruction.size

@@ -1,9 +1,10 @@
 """From what JAX's profiler recorded to the seconds of each kernel."""
 
+import functools
 import re
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .hlo import HloModule
@@ -19,6 +20,8 @@ class Interval(NamedTuple):
     start: float
     end: float
     kernel: str
+    is_queued: bool = False
+    """The kernel has handed parts of its work to other threads, which may be busy with another."""
 
 
 class Timeline(NamedTuple):
@@ -45,13 +48,12 @@ def median_run(data: Any, module: HloModule) -> Timeline:
         return [x for x in events if run.start_ns <= x.start_ns <= run.end_ns]
 
     intervals = list(_on_device(during(_events(data, "/device:")), module))
-    intervals = intervals or _on_host(during(events), module)
+    intervals = intervals or list(_on_host(during(events), module))
     timed = {interval.kernel for interval in intervals}
     holders = {name for name in timed if name and not timed.isdisjoint(module.inside(name))}
-    kernels = share_out(intervals, holders)
-    return Timeline(
-        kernels, holders, max(run.duration_ns / 1e9 - sum(kernels.values()), 0), len(intervals)
-    )
+    kernels = share_out(intervals, holders, functools.cache(module.work))
+    idle = max(run.duration_ns / 1e9 - sum(kernels.values()), 0)
+    return Timeline(kernels, holders, idle, sum(not x.is_queued for x in intervals))
 
 
 def _events(data: Any, plane_prefix: str) -> Iterator[Any]:
@@ -62,20 +64,15 @@ def _events(data: Any, plane_prefix: str) -> Iterator[Any]:
                 yield from line.events
 
 
-def _on_host(events: list[Any], module: HloModule) -> list[Interval]:
-    """A kernel that the CPU splits among threads returns at once, and its end is another event."""
-    intervals: list[Interval] = []
-    unfinished: dict[str, deque[int]] = defaultdict(deque)
-    for name, start, end in sorted(
-        ((x.name, x.start_ns, x.end_ns) for x in events), key=lambda x: x[1]
-    ):
+def _on_host(events: list[Any], module: HloModule) -> Iterator[Interval]:
+    """A kernel that the CPU splits among threads may return early, and its end is another event."""
+    returned: dict[str, deque[float]] = defaultdict(deque)
+    for start, end, name in sorted((x.start_ns, x.end_ns, x.name) for x in events):
         if name in module.instructions:
-            unfinished[name].append(len(intervals))
-            intervals.append(Interval(start, end, name))
-        elif name.startswith(_END) and (waiting := unfinished[name.removeprefix(_END)]):
-            first = intervals[place := waiting.popleft()]
-            intervals[place] = first._replace(end=max(first.end, start))
-    return intervals
+            returned[name].append(end)
+            yield Interval(start, end, name)
+        elif name.startswith(_END) and returned[kernel := name.removeprefix(_END)]:
+            yield Interval(returned[kernel].popleft(), start, kernel, is_queued=True)
 
 
 def _on_device(events: list[Any], module: HloModule) -> Iterator[Interval]:
@@ -88,29 +85,33 @@ def _on_device(events: list[Any], module: HloModule) -> Iterator[Interval]:
         yield Interval(event.start_ns, event.end_ns, kernel)
 
 
-def share_out(intervals: Iterable[Interval], holders: set[str]) -> dict[str, float]:
-    """Kernels that run at once share that time equally. `holders` are loops, branches and calls,
-    of which the innermost gets the time in which no kernel runs.
+def share_out(
+    intervals: Iterable[Interval], holders: set[str], work: Callable[[str], int]
+) -> dict[str, float]:
+    """Each moment goes to the kernels that hold a thread, equally; or else to those that are
+    queued, by their work; or else to the innermost of the `holders`, the loops around them.
 
-    >>> spans = [Interval(0, 8e9, "loop"), Interval(0, 4e9, "a"), Interval(2e9, 6e9, "b")]
-    >>> share_out(spans, {"loop"})
-    {'a': 3.0, 'b': 3.0, 'loop': 2.0}
+    >>> spans = [Interval(0, 8e9, "loop"), Interval(0, 4e9, "a"), Interval(2e9, 6e9, "b", True)]
+    >>> share_out(spans, {"loop"}, len)
+    {'a': 4.0, 'b': 2.0, 'loop': 2.0}
     """
-    changes = [
-        (t, step, x.kernel)
-        for x in intervals
-        for t, step in ((x.start, 1), (x.end, -1))
-        if x.end > x.start
-    ]
+    lasting = (x for x in intervals if x.end > x.start)
+    changes = [(t, step, x[2:]) for x in lasting for t, step in ((x.start, 1), (x.end, -1))]
     seconds: dict[str, float] = defaultdict(float)
-    running: Counter[str] = Counter()
+    active: Counter[Any] = Counter()
     before = 0.0
-    for time, step, kernel in sorted(changes):
-        busy = [name for name in running.elements() if name not in holders] or list(running)[-1:]
-        for name in busy if time > before else ():
-            seconds[name] += (time - before) / len(busy) / 1e9
+    for time, step, key in sorted(changes):
+        if active and time > before:
+            kernels = [(name, queued) for name, queued in active if name not in holders]
+            weights = (
+                {name: active[name, False] for name, queued in kernels if not queued}
+                or {name: work(name) + 1 for name, _ in kernels}
+                or {next(reversed(active))[0]: 1}
+            )
+            for name, weight in weights.items():
+                seconds[name] += (time - before) / 1e9 * weight / sum(weights.values())
         before = time
-        running[kernel] += step
-        if not running[kernel]:
-            del running[kernel]
+        active[key] += step
+        if not active[key]:
+            del active[key]
     return dict(seconds)

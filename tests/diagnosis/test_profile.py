@@ -231,15 +231,15 @@ def test_a_fused_kernel_is_shared_by_flops_and_a_copy_goes_to_its_reader():
     assert shares("copy.2") == {}
 
 
-def test_a_kernel_on_several_threads_lasts_until_its_end_event():
-    spans = [(timeline.RUN, 0, 10), ("copy.1", 1, 2), ("fusion", 2, 3), ("end: fusion", 8, 8)]
+def test_a_kernel_on_several_threads_lasts_until_its_end_but_not_while_it_waits():
+    spans = [(timeline.RUN, 0, 10), ("fusion", 1, 2), ("copy.1", 3, 5), ("end: fusion", 8, 8)]
     events = [
         SimpleNamespace(name=name, start_ns=a * 1e9, end_ns=b * 1e9, duration_ns=(b - a) * 1e9)
         for name, a, b in spans
     ]
     plane = SimpleNamespace(name="/host:CPU", lines=[SimpleNamespace(events=events)])
     run = timeline.median_run(SimpleNamespace(planes=[plane]), HloModule(HLO))
-    assert (run.kernels, run.idle) == ({"copy.1": 1, "fusion": 6}, 3)
+    assert (run.kernels, run.idle) == ({"copy.1": 2, "fusion": 5}, 3)
 
 
 @pytest.mark.thorough
