@@ -59,6 +59,21 @@ def flax(x: jax.Array) -> Layer:
     return layer, module.init(jax.random.key(0), x[:1, :2])
 
 
+def flax_dropout(x: jax.Array) -> Layer:
+    """Causal, with other weights dropped in each head."""
+    from flax import linen
+
+    module = linen.MultiHeadDotProductAttention(
+        HEADS, dropout_rate=0.1, broadcast_dropout=False, deterministic=False
+    )
+
+    def layer(params: Any, x: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(0), x[0, 0, 0] > 0)  # not known when compiling
+        return module.apply(params, x, mask=linen.make_causal_mask(x[..., 0]), rngs=key)
+
+    return layer, module.init(jax.random.key(0), x[:1, :2])
+
+
 def equinox(x: jax.Array) -> Layer:
     """Unmasked."""
     import equinox as eqx
@@ -96,7 +111,9 @@ def keras(x: jax.Array) -> Layer:
     return layer, [variable.value for variable in module.trainable_variables]
 
 
-LAYERS = {make.__name__: make for make in (by_hand, jax_nn, flax, equinox, haiku, keras)}
+LAYERS = {
+    make.__name__: make for make in (by_hand, jax_nn, flax, flax_dropout, equinox, haiku, keras)
+}
 
 
 def prepare(name: str, task: str, batch: int, tokens: int, backend: str) -> Callable[[], Any]:

@@ -43,15 +43,17 @@ _KNOWN = {
     "ctx_group": _Kind("a name, as a string", lambda x: type(x) is str and bool(x)),
     "force_mirroring": _Kind("True or False", lambda x: type(x) is bool),
     "mirror_stage": _Kind("True, False or a label", lambda x: type(x) in (bool, int, str)),
+    "precision": _Kind('"f32" or "highest"', lambda x: x in ("f32", "highest")),
 }
 _SPELLINGS = {spelling: key for key in _KNOWN for spelling in (key, f"__{key}__")}
+del _SPELLINGS["__precision__"]  # Programs may use that for an attribute of their own.
 
 
 class annotate(contextlib.ContextDecorator):
     """Mark the operations in a `with` block or a decorated function. The inner scope wins.
 
-    The known keys are `lr_mult`, `wd_mult`, `ctx_group`, `force_mirroring` and `mirror_stage`.
-    Write your own as `__name__`. The scope must open inside the function that is traced.
+    The known keys are `lr_mult`, `wd_mult`, `ctx_group`, `force_mirroring`, `mirror_stage` and
+    `precision`. Write your own as `__name__`. The scope must open inside the traced function.
 
     >>> @annotate(lr_mult=0.1, __part__="head")
     ... def head(x):
@@ -111,7 +113,7 @@ def scope_name(attrs: Mapping[str, AttrValue]) -> str:
     for spelling, given in attrs.items():
         key = _SPELLINGS.get(spelling) or _own_key(spelling)
         value: Any = given.item() if isinstance(given, np.generic) else given
-        kind = _KNOWN.get(key, _OWN)
+        kind = _KNOWN[key] if spelling in _SPELLINGS else _OWN
         if not kind.accepts(value):
             raise _bad_attribute(f"{spelling} is {value!r}. It must be {kind.description}.")
         if key in checked:

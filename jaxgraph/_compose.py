@@ -69,6 +69,11 @@ def engine_reach(name: str) -> Reach:
     )
 
 
+def maker_of(node: Node) -> str:
+    """The bundled pass that made this call or region, or nothing."""
+    return node.params["callee"].maker if node.op == CALL else node._maker
+
+
 def is_engine_call(node: Node) -> bool:
     """Whether it is all that is left of an engine's region once its function is traced again."""
     return node.op == CALL and node.params["callee"].maker in ENGINES
@@ -135,7 +140,7 @@ def out_of_reach(reach: Reach, result: Graph, before: Graph) -> Iterator[Note]:
     """A note for each sealed node from `before` that hides something which the pass seeks."""
     earlier = {node._lineage for node in before.walk()} if reach.is_in else ()
     for node in result.walk() if earlier else ():
-        maker = node.params["callee"].maker if node.op == CALL else node._maker
+        maker = maker_of(node)
         if node._lineage not in earlier or node.bodies or maker == reach.name:
             continue
         if reach.finds(node):

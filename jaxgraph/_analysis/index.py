@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -76,6 +76,18 @@ class Index:
                 found.add(node)
                 pending += node.eqn.invars if through(node) else ()
         return sorted(found, key=self.positions.__getitem__)
+
+    def descendants(self, nodes: Iterable[Node], through: Callable[[Node], bool]) -> Iterator[Node]:
+        """The other live nodes that read from these, nearest first. The search ends at a node that
+        it may not go `through`, which is still given."""
+        pending = list(nodes)
+        found = set(pending)
+        for node in pending:
+            for user in (user for value in node.eqn.outvars for user in self.live_users(value)):
+                if user not in found:
+                    found.add(user)
+                    yield user
+                    pending += [user] * through(user)
 
     @cached_property
     def _users(self) -> dict[Var, list[Node]]:

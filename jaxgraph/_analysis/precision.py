@@ -3,7 +3,7 @@
 An angle, a bucket or an index can be far off when its operand has three digits.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -17,36 +17,35 @@ _WAVES_IF_COMPLEX = ("exp", "exp2", "expm1", "pow", "sinh", "cosh", "tanh", "log
 _CONVERSIONS = ("convert_element_type", "bitcast_convert_type")
 
 
-class Float32Needs:
-    """The angles, roundings and indices of a graph, and all that feeds them.
+def is_exempt(node: Node) -> bool:
+    """Whether the user has asked for float32 there, with `annotate`."""
+    return node.attrs.get("precision") in ("f32", "highest")
+
+
+class Feeders:
+    """Some equations, at any depth, and all that feeds them through floating-point values.
 
     `nodes` and `values` give each with the node that it feeds.
     """
 
-    def __init__(self, exact: Collection[Var] = ()) -> None:
+    def __init__(self, is_seed: Callable[[JaxprEqn], bool], exact: Collection[Var] = ()) -> None:
+        """A result in `exact` is computed in float32 anyway, so it asks nothing of its operands."""
         self.nodes: dict[Node, Node] = {}
         self.values: dict[Var, Node] = {}
-        self._exact = exact
+        self._is_seed, self._exact = is_seed, exact
 
-    @classmethod
-    def of(cls, graph: Graph, exact: Collection[Var] = ()) -> "Float32Needs":
-        """A result in `exact` is computed in float32 anyway, so it asks nothing of its operands."""
-        needs = cls(exact)
+    def add(self, graph: Graph, fed: Mapping[int, Node] | None = None) -> None:
+        """`fed` has, by position, the outputs that feed something outside."""
+        self._ask(graph.outputs, fed or {})
         refs = -1
         # A loop may write to a Ref after the read that sees it on the next turn.
-        while refs != (refs := sum(map(is_ref, needs.values))):
-            needs._trace_back(graph.nodes)
-        return needs
+        while refs != (refs := sum(map(is_ref, self.values))):
+            self._trace_back(graph.nodes)
 
     def among(self, values: Iterable[Value]) -> dict[int, Node]:
-        """By position, those of the values that must be float32."""
+        """By position, those of the values that feed a seed."""
         variables = ((i, v) for i, v in enumerate(values) if not isinstance(v, Literal))
         return {i: self.values[v] for i, v in variables if v in self.values}
-
-    def reason(self, node: Node) -> str:
-        cause = self.nodes[node]
-        feeds = "it is" if cause is node else f"it feeds {cause},"
-        return f"{feeds} an angle, a rounding or an index, which needs float32"
 
     def _ask(self, values: Sequence[Value], causes: Mapping[int, Node]) -> None:
         for position, cause in causes.items():
@@ -62,7 +61,7 @@ class Float32Needs:
             written = [
                 self.values[v] for v in variables(node.inputs) if is_ref(v) and v in self.values
             ]
-            if not (asked or written or any(map(_is_sensitive, inside))):
+            if not (asked or written or any(map(self._is_seed, inside))):
                 continue
             cause = self.nodes[node] = next(iter([*asked.values(), *written]), node)
             flows = operand_flows(node.eqn)
@@ -75,9 +74,9 @@ class Float32Needs:
     def _through(
         self, node: Node, position: int, body: Jaxpr, operands: list[Value], asked: dict[int, Node]
     ) -> dict[int, Node]:
-        """The body's inputs that must be float32. What a loop carries is followed round again."""
+        """The body's inputs that feed a seed. What a loop carries is followed round again."""
         # JAX shares the body of a call among its callers, so each caller gets a record of its own.
-        record = self if node.bodies else Float32Needs()
+        record = self if node.bodies else Feeders(self._is_seed)
         nodes = node.bodies[position].nodes if node.bodies else list(map(Node, body.eqns))
         record._ask(
             body.invars, {i: x for i, x in self.among(operands).items() if is_ref(operands[i])}
@@ -90,6 +89,23 @@ class Float32Needs:
             if carried.keys() <= asked.keys():
                 return record.among(body.invars)
             asked.update(carried)
+
+
+class Float32Needs(Feeders):
+    """The angles, roundings and indices of a graph, and all that feeds them."""
+
+    def __init__(self, exact: Collection[Var] = ()) -> None:
+        super().__init__(_is_sensitive, exact)
+
+    @classmethod
+    def of(cls, graph: Graph, exact: Collection[Var] = ()) -> "Float32Needs":
+        (needs := cls(exact)).add(graph)
+        return needs
+
+    def reason(self, node: Node) -> str:
+        cause = self.nodes[node]
+        feeds = "it is" if cause is node else f"it feeds {cause},"
+        return f"{feeds} an angle, a rounding or an index, which needs float32"
 
 
 def _results_line_up(eqn: JaxprEqn, bodies: Sequence[Jaxpr]) -> bool:

@@ -16,7 +16,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxgraph._jax.equations import visible_effects
 from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.subjaxprs import CALL
-from jaxgraph._jax.tracing import batched_outputs, is_debugging_numbers, jvp_keeping_zeros, of_some
+from jaxgraph._jax.tracing import (
+    batched_outputs,
+    is_debugging_numbers,
+    jvp_keeping_zeros,
+    of_some,
+    picked,
+)
 
 # Takes arrays, and returns a list of them.
 Flat: TypeAlias = Callable[..., Sequence[Any]]
@@ -92,9 +98,22 @@ class Callee:
 
     def transpose(self, call: Call, cotangents: Sequence[Any], operands: Sequence[Any]) -> Any:
         linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
-        function = of_some(call.run_reference, operands, linear)
-        transposed = jax.linear_transpose(function, *(operands[place].aval for place in linear))
-        results = transposed(list(map(ad.instantiate_zeros, cotangents)))
+        known = [place for place in range(len(operands)) if place not in linear]
+        # A real zero times infinity would be NaN.
+        live = [place for place, x in enumerate(cotangents) if type(x) is not ad.Zero]
+        if not live:
+            return [None] * len(operands)
+
+        def pull_back(*arrays: Any) -> Sequence[Any]:
+            given = dict(zip(known, arrays, strict=False))
+            inputs = [given.get(place) for place in range(len(operands))]
+            function = of_some(call.run_reference, inputs, linear)
+            return jax.linear_transpose(
+                lambda *xs: picked(function(*xs), live), *(operands[i].aval for i in linear)
+            )(list(arrays[len(known) :]))
+
+        run = self.remake(pull_back) if self.is_editable else pull_back
+        results = run(*picked(operands, known), *picked(cotangents, live))
         by_place = dict(zip(linear, results, strict=True))
         return [by_place.get(place) for place in range(len(operands))]
 

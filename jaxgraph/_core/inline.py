@@ -90,6 +90,22 @@ class Inliner:
             renamed.update(zip(eqn.outvars, results, strict=True))
         return [v if isinstance(v, Literal) else renamed[v] for v in jaxpr.outvars]
 
+    def repeat(self, node: Node, operands: list[Value], source: SourceInfo) -> list[Var]:
+        """Append a node that does the same as this one on other operands. Returns its results."""
+        eqn = rewire(node.eqn, operands, [Var(value.aval) for value in node.outputs], source)
+        if node.region:
+            self.nodes.append(
+                Node(eqn, (), dataclasses.replace(node.region), self.enclosing, _maker=node._maker)
+            )
+        elif node.bodies:
+            regions = {x.region.name: x for body in node.bodies for x in body.walk() if x.region}
+            self.nodes.append(
+                Inliner(self._graph_type, self._fixed, self.enclosing, regions)._node(eqn)
+            )
+        else:
+            self.nodes.append(Node(eqn, (), None, self.enclosing))
+        return list(eqn.outvars)
+
     def _region_call(self, eqn: JaxprEqn) -> Node | None:
         call = self.calls.get(eqn.params["name"]) if eqn.primitive.name == "jit" else None
         sizes = len(eqn.invars), len(eqn.outvars)

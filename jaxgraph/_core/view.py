@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.equations import assemble, ends_or_starts_ref
+from jaxgraph._jax.jitted import CallSite
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import Value, is_ref, variables
 
@@ -36,6 +37,8 @@ class GraphView:
     _not_traceable: str = ""
     # The bundled passes that led to it, so that a later one can run ahead of them.
     _history: tuple[Any, ...] = ()
+    # Where its arguments are and how it is jitted, if a pass has asked for that.
+    _site: CallSite | None = None
 
     @cached_property
     def jaxpr(self) -> ClosedJaxpr:

@@ -120,6 +120,26 @@ class JitOptions(NamedTuple):
         )
 
 
+class CallSite(NamedTuple):
+    """What the compiler knows of a call, beyond the types of its arguments."""
+
+    shardings: Sequence[Any]
+    """For each flat input. None stands for the default device, or for a tracer's unknown one."""
+    is_known: bool
+    options: JitOptions | None
+
+
+def shardings_of(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+    """As `CallSite.shardings`. None if any is hidden in a tracer."""
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return None
+    default = {jax.local_devices()[0]}
+    found = (getattr(x, "sharding", None) for x in arrays)
+    return tuple(
+        x if x and (hasattr(x, "mesh") or x.device_set != default) else None for x in found
+    )
+
+
 def without_jit(closed: ClosedJaxpr, is_jitted: bool) -> tuple[ClosedJaxpr, JitOptions | None]:
     """If the jaxpr is one `jit`, it with that jit made plain, and the options that it had.
 

@@ -38,6 +38,10 @@ def default_platform() -> str:
     return str(getattr(device, "platform", device) or jax.default_backend())
 
 
+def picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return [items[place] for place in places]
+
+
 def of_some(
     function: Callable[..., Any], args: Sequence[Any], places: Sequence[int]
 ) -> Callable[..., Any]:

@@ -132,23 +132,20 @@ def resized_params(eqn: JaxprEqn, shape: Sequence[int], dims: Sequence[int]) -> 
     return {}
 
 
-_SHIFTS = ("slice", "pad", "concatenate", "split")
+_SHIFTS = ("slice", "pad", "concatenate")
 
 
 def _shifts(eqn: JaxprEqn, dim: int) -> tuple[list[int], list[int]] | None:
     """Where each operand and each result starts, counted from the first result's start."""
     params = eqn.params
-
-    def end_to_end(values: Sequence[Any]) -> list[int]:
-        return list(itertools.accumulate((shape_of(v)[dim] for v in values[:-1]), initial=0))
-
     if eqn.primitive.name == "slice":
         is_dense = not params["strides"] or params["strides"][dim] == 1
         return ([-params["start_indices"][dim]], [0]) if is_dense else None
     if eqn.primitive.name == "pad":
         low, _, interior = params["padding_config"][dim]
         return None if interior else ([low, 0], [0])
-    return end_to_end(eqn.invars), end_to_end(eqn.outvars)
+    lengths = (shape_of(value)[dim] for value in eqn.invars[:-1])
+    return list(itertools.accumulate(lengths, initial=0)), [0]
 
 
 def _from_result(eqn: JaxprEqn, uses: AxisMap, cut: Cut) -> EquationCut | None:

@@ -34,10 +34,6 @@ def _per_operand(eqn: JaxprEqn) -> Any:
     return size_of(eqn.invars[0])
 
 
-def _per_hash(eqn: JaxprEqn) -> Any:
-    return 110 * size_of(eqn.outvars[0])  # twenty rounds of five operations, and the keys
-
-
 def _per_update(eqn: JaxprEqn) -> Any:
     return size_of(eqn.invars[2])
 
@@ -98,7 +94,6 @@ TABLE: dict[str, Traits] = {
     **_pointwise("copy name pvary stop_gradient", "linear identity", _free),
     **_group("bitcast_convert_type", axes.bitcast, _free),
     **_group("iota", axes.elementwise, _free),
-    **_group("threefry2x32", axes.elementwise, _per_hash),
     **_group("reshard sharding_constraint", axes.elementwise, _free, "linear placement"),
     **_group("device_put", None, _free, "linear placement"),
     **_group("transpose", axes.transpose, _free, "linear view"),

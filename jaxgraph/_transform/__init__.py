@@ -11,9 +11,9 @@ from jaxgraph._jax.jitted import is_jitted
 from jaxgraph._jax.source import current_line, short
 
 from .jit_plans import JitPlanCache
-from .plans import Pass, PlanCache, check_graph, run_pass
+from .plans import Pass, PlanCache, check_graph, reads_call_site, run_pass
 
-__all__ = ["Pass", "Transformed", "check_graph", "run_pass", "transform"]
+__all__ = ["Pass", "Transformed", "check_graph", "reads_call_site", "run_pass", "transform"]
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)

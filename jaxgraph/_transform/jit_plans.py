@@ -27,7 +27,7 @@ class JitPlanCache(PlanCache):
         arrays, structure = jax.tree.flatten(dynamic)
         fixed = tuple((place, type(x), x) for place, x in static.items())
         try:
-            key: Any = (jit_context(), structure, fixed, tuple(map(jax.typeof, arrays)))
+            key: Any = (jit_context(), structure, fixed, self._types(arrays))
             hash(fixed)
         except TypeError:
             self.fn(*args, **kwargs)  # The jit's own error names the argument and the cure.
@@ -35,7 +35,9 @@ class JitPlanCache(PlanCache):
         with self._lock:
             if (planned := self._recall(key)) is None:
                 recording = self._record(args, kwargs, static)
-                planned = self._plan(recording, self._inlined_options(recording, args, kwargs))
+                planned = self._plan(
+                    recording, arrays, self._inlined_options(recording, args, kwargs)
+                )
                 self._remember(key, planned)
             return planned, arrays
 

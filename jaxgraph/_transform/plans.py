@@ -15,7 +15,7 @@ from jaxgraph._core.signature import Template, is_array, is_array_or_float
 from jaxgraph._core.trace import Recording, record
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.interpreter import evaluate
-from jaxgraph._jax.jitted import JitOptions, jit_context, without_jit
+from jaxgraph._jax.jitted import CallSite, JitOptions, jit_context, shardings_of, without_jit
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.types import as_array, describe, same_shape_and_dtype
 
@@ -23,6 +23,12 @@ Pass: TypeAlias = Callable[[Graph], Graph]
 
 # A plan may hold a compiled engine with its own copy of the weights.
 MAX_PLANS = 64
+
+
+def reads_call_site(function: Pass) -> Pass:
+    """Marks a pass that uses `Graph._site`, so that other shardings get a plan of their own."""
+    vars(function)["_reads_call_site"] = True
+    return function
 
 
 def check_graph(graph: object) -> None:
@@ -85,11 +91,19 @@ def _compiled(graph: Graph, options: JitOptions) -> Callable[..., Any]:
     return functools.partial(options.with_operands(operands).apply(run, takes, gives), *operands)
 
 
+def _call_site(arrays: Sequence[Any], options: JitOptions | None) -> CallSite:
+    found, unknown = shardings_of(arrays), [None] * len(arrays)
+    stated = (getattr(x, "sharding", x) for x in (options.in_shardings if options else unknown))
+    shardings = [given or own for given, own in zip(stated, found or unknown, strict=True)]
+    return CallSite(shardings, found is not None or all(shardings), options)
+
+
 class PlanCache:
     """The most recently used plans of one function. A copy or a pickle starts with none."""
 
     def __init__(self, fn: Callable[..., Any], passes: tuple[Pass, ...]) -> None:
         self.fn, self.passes = fn, passes
+        self._reads_site = any(getattr(x, "_reads_call_site", False) for x in passes)
         self._known: OrderedDict[Hashable, Planned] = OrderedDict()
         self._lock = threading.RLock()
 
@@ -110,19 +124,27 @@ class PlanCache:
         with self._lock:
             for is_traced in (is_array_or_float, is_array):
                 template, arrays = Template.split((args, kwargs), is_traced)
-                key = (context, template.key(), tuple(map(jax.typeof, arrays)))
+                key = (context, template.key(), self._types(arrays))
                 if (known := self._recall(key)) and known.arguments.can_stand_for(template):
                     return known, arrays
                 candidates.append((key, arrays))
-            planned = self._plan(record(self.fn, (args, kwargs)))
-            key, arrays = next(c for c in candidates if len(c[1]) == len(planned.graph.inputs))
-            self._remember(key, planned)
+            recording = record(self.fn, (args, kwargs))
+            key, arrays = next(c for c in candidates if len(c[1]) == len(recording.jaxpr.in_avals))
+            self._remember(key, planned := self._plan(recording, arrays))
             return planned, arrays
 
-    def _plan(self, recording: Recording, otherwise: JitOptions | None = None) -> Planned:
+    def _types(self, arrays: Sequence[Any]) -> Hashable:
+        return tuple(map(jax.typeof, arrays)), self._reads_site and shardings_of(arrays)
+
+    def _plan(
+        self, recording: Recording, arrays: Sequence[Any], otherwise: JitOptions | None = None
+    ) -> Planned:
         """The passes see a function that is one `jit` as they would see it without that."""
         jaxpr, options = without_jit(recording.jaxpr, is_jitted=otherwise is not None)
-        graph = self._run_passes(recording._replace(jaxpr=jaxpr).graph())
+        graph = recording._replace(jaxpr=jaxpr).graph()
+        if self._reads_site:
+            graph = dataclasses.replace(graph, _site=_call_site(arrays, options or otherwise))
+        graph = self._run_passes(graph)
         if not graph._not_traceable:
             return Planned(graph, options or otherwise)
         # It cannot be jitted again, so a jit with something to lose stays where it was.

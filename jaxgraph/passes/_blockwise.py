@@ -3,22 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from numbers import Integral
 
 from jax.extend.core import JaxprEqn
 
 from jaxgraph._analysis import Index, index
-from jaxgraph._compose import ENCLOSING, ENGINES, Reach
+from jaxgraph._compose import ENCLOSING, ENGINES, Reach, maker_of
 from jaxgraph._core import Graph, Node, Note
-from jaxgraph._errors import GraphError
-from jaxgraph._jax.source import current_line, short
-from jaxgraph._jax.subjaxprs import CALL
 from jaxgraph._jax.tracing import default_platform
 from jaxgraph._jax.types import shape_of, size_of
 from jaxgraph._primitives import terms_per_result
 from jaxgraph._transform import Pass
 
-from ._blocks.callee import Blocking
+from ._blocks.callee import Blocking, checked_block_size
 from ._blocks.chains import WideChain, holds_exponential
 from ._blocks.marks import has_fixed_shapes, is_outer_kind, varying_dims
 from ._blocks.planner import BlockPlanner
@@ -43,17 +39,10 @@ def blockwise(*, block_size: int | None = None) -> Pass:
     >>> print(*lean.graph(jnp.ones((4096, 64)), jnp.ones((32000, 64))).notes)
     Region blockwise_0 runs its 4,096 x 32,000 array in 16 blocks.
     """
-    is_count = isinstance(block_size, Integral) and not isinstance(block_size, bool)
-    if block_size is not None and not (is_count and block_size >= 1):
-        raise GraphError(
-            f"passes.blockwise at {short(current_line())} cannot use block_size={block_size!r}. "
-            "Give the number of rows in a block, 1 or more, or leave it out."
-        )
+    block_size = checked_block_size(block_size, "passes.blockwise", "rows")
 
     def blockwise_pass(graph: Graph) -> Graph:
-        result = run_blockwise(
-            graph, block_size=block_size and int(block_size), platform=default_platform()
-        )
+        result = run_blockwise(graph, block_size=block_size, platform=default_platform())
         idle = Note("passes.blockwise found no chain of intermediates that is large enough to cut.")
         return result.with_notes(idle) if result.notes == graph.notes else result
 
@@ -61,11 +50,10 @@ def blockwise(*, block_size: int | None = None) -> Pass:
 
 
 def _holds_large_matmul(node: Node, eqns: Sequence[JaxprEqn]) -> bool:
-    maker = node.params["callee"].maker if node.op == CALL else node._maker
     least = sizes_for(default_platform()).least_chain
     matmuls = (Node(eqn) for eqn in eqns if eqn.primitive.name == "dot_general")
     return (
-        maker != "attention"
+        maker_of(node) != "attention"
         and node.op != "shard_map"
         and any(
             _grows(x, map(size_of, x.inputs)) and size_of(x.outputs[0]) >= least for x in matmuls
@@ -81,28 +69,42 @@ def _holds_large_matmul(node: Node, eqns: Sequence[JaxprEqn]) -> bool:
     seeks="a large intermediate",
     is_in=_holds_large_matmul,
 )
-def run_blockwise(graph: Graph, *, platform: str, block_size: int | None = None) -> Graph:
-    least = sizes_for(platform).least_chain if block_size is None else 0
+def run_blockwise(
+    graph: Graph, *, platform: str, block_size: int | None = None, shrink: int = 1
+) -> Graph:
+    least = sizes_for(platform, shrink).least_chain if block_size is None else 0
     return _BlockwisePlanner(
-        Blocking(NAME, partial(_is_seed, least), least, block_size), platform, graph
+        Blocking(
+            NAME,
+            partial(_is_seed, least, max(_GROWTH // shrink, 2)),
+            least,
+            block_size,
+            shrink=shrink,
+        ),
+        platform,
+        graph,
     ).run(graph)
 
 
-def _grows(node: Node, sources: Iterable[int]) -> bool:
+def _grows(node: Node, sources: Iterable[int], growth: int = _GROWTH) -> bool:
     if not has_fixed_shapes(node):
         return False
     size, (*_, smaller, larger) = size_of(node.outputs[0]), sorted(sources)
-    return bool(size >= larger and size >= _GROWTH * smaller)
+    return bool(size >= larger and size >= growth * smaller)
 
 
 def _source_sizes(facts: Index, node: Node) -> list[int]:
     return [math.prod(shape_of(x)[dim] for dim in varying_dims(facts, x)) for x in node.inputs]
 
 
-def _is_seed(least: int, facts: Index, node: Node) -> bool:
+def _is_seed(least: int, growth: int, facts: Index, node: Node) -> bool:
     size = size_of(node.eqn.outvars[0]) if is_outer_kind(node) else None
     # A chain may grow after its seed.
-    return isinstance(size, int) and 4 * size >= least and _grows(node, _source_sizes(facts, node))
+    return (
+        isinstance(size, int)
+        and 4 * size >= least
+        and _grows(node, _source_sizes(facts, node), growth)
+    )
 
 
 class _BlockwisePlanner(BlockPlanner):
@@ -132,7 +134,9 @@ class _BlockwisePlanner(BlockPlanner):
             (max(map(size_of, x.inputs)) // size_of(x.outputs[0]) for x in summaries), default=0
         )
         return (
-            growth > 1 and longest >= _GROWTH * depth and any(map(holds_exponential, chain.nodes))
+            growth > 1
+            and longest * self.blocking.shrink >= _GROWTH * depth
+            and any(map(holds_exponential, chain.nodes))
         )
 
     def describe(self, chain: WideChain, plan: Tiled | None) -> str | None:

@@ -132,3 +132,8 @@ def test_generated_chains():
 @pytest.mark.parametrize("first", range(8, 408, 20))
 def test_more_generated_chains(first):
     assert sum(map(check, range(first, first + 20))) >= 10
+
+
+def test_a_maximum_after_random_bits():
+    """Its steps form a deep graph, which JAX 0.10 asks for a repr."""
+    assert check(58)

@@ -74,7 +74,6 @@ def test_a_budget_that_cannot_be_kept_is_refused_with_the_reason():
     for loss, reason in [
         (jg.annotate(force_mirroring=False)(total), "force_mirroring=False"),
         (jax.shard_map(total, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), "that it wraps"),
-        (jax.grad(total), "backward pass already"),
     ]:
         with pytest.raises(jg.GraphError, match=reason):
             remat(loss, 15 * LAYER).graph(W, X)

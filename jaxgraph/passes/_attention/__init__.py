@@ -5,14 +5,12 @@ from typing import Literal
 
 from jax.extend.core import JaxprEqn
 
-from jaxgraph._compose import ENCLOSING, ENGINES, Reach
+from jaxgraph._compose import ENCLOSING, ENGINES, Reach, maker_of
 from jaxgraph._core import Graph, Node, Note
-from jaxgraph._errors import GraphError
-from jaxgraph._jax.subjaxprs import CALL
 from jaxgraph._jax.tracing import default_platform
 from jaxgraph.partition import Backend
 from jaxgraph.partition.backends._cudnn import is_installed
-from jaxgraph.passes._blocks.callee import Blocking
+from jaxgraph.passes._blocks.callee import Blocking, checked_block_size
 from jaxgraph.passes._blocks.tiling import sizes_for
 
 from .planner import NAME, AttentionPlanner
@@ -25,8 +23,7 @@ _LEAST_GROWTH = 8
 
 
 def _may_hold_attention(node: Node, eqns: Sequence[JaxprEqn]) -> bool:
-    maker = node.params["callee"].maker if node.op == CALL else node._maker
-    is_planned = node.op == "shard_map" or maker == "blockwise"
+    is_planned = node.op == "shard_map" or maker_of(node) == "blockwise"
     return not is_planned and {e.primitive.name for e in eqns} >= {
         "dot_general",
         "reduce_max",
@@ -54,8 +51,9 @@ def _run_attention(
     return AttentionPlanner(blocking, platform, graph, dedup, cudnn, take_short).run(graph)
 
 
-def attention_where_it_pays(graph: Graph, platform: str, cudnn: bool) -> Graph:
-    blocking = Blocking(NAME, makes_scores, sizes_for(platform).least_chain, None, _LEAST_GROWTH)
+def attention_where_it_pays(graph: Graph, platform: str, cudnn: bool, shrink: int) -> Graph:
+    least, growth = sizes_for(platform, shrink).least_chain, _LEAST_GROWTH // shrink
+    blocking = Blocking(NAME, makes_scores, least, None, growth, shrink)
     return _run_attention(graph, blocking=blocking, platform=platform, cudnn=cudnn)
 
 
@@ -67,11 +65,7 @@ def _attention(
     take_short: Literal[True, False] = True,
     cudnn: Literal[True, False] = True,
 ) -> Graph:
-    if block_size is not None and (type(block_size) is not int or block_size < 1):
-        raise GraphError(
-            f"Backend {NAME!r} cannot use block_size={block_size!r}. "
-            "Give the number of queries in a block, 1 or more, or leave it out."
-        )
+    block_size = checked_block_size(block_size, f"Backend {NAME!r}", "queries")
     platform = default_platform()
     least = _LEAST_SCORES[platform != "cpu"] if block_size is None else 0
     result = _run_attention(

@@ -1,5 +1,7 @@
 """Telling attention from other chains."""
 
+from itertools import islice
+
 from jaxgraph._analysis import Index
 from jaxgraph._core import Node
 from jaxgraph._jax.subjaxprs import equations
@@ -9,22 +11,19 @@ from jaxgraph.passes._blocks.chains import WideChain, holds_exponential
 from jaxgraph.passes._blocks.marks import has_fixed_shapes
 
 # How many nodes are searched for the exponential that follows a matmul.
-_NEAR = 32
+_NEAR = 48
 
 
 def makes_scores(facts: Index, node: Node) -> bool:
     """Whether it is a matmul whose result goes into an exponential."""
     if node.op != "dot_general" or not has_fixed_shapes(node):
         return False
-    found = [node]
-    for current in found:
-        for user in (user for value in current.eqn.outvars for user in facts.users(value)):
-            if holds_exponential(user):
-                return True
-            ends = user.op in REDUCTIONS or user.op in CONTRACTIONS or user.bodies
-            if (not ends or _mixes_heads(node, user)) and user not in found and len(found) < _NEAR:
-                found.append(user)
-    return False
+
+    def keeps_scores(user: Node) -> bool:
+        ends = user.op in REDUCTIONS or user.op in CONTRACTIONS or user.bodies
+        return not ends or _mixes_heads(node, user)
+
+    return any(map(holds_exponential, islice(facts.descendants([node], keeps_scores), _NEAR)))
 
 
 def _mixes_heads(scores: Node, node: Node) -> bool:

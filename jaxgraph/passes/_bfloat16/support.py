@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgraph._analysis.precision import is_exempt
 from jaxgraph._core import Node
 from jaxgraph._jax.equations import unusual_shapes
 from jaxgraph._jax.types import shape_of
@@ -16,6 +17,11 @@ _MAX_SLICES = 32
 
 
 def select(node: Node) -> bool | Decline:
+    verdict = may_round(node)
+    return _convolution(node) if verdict and node.op == CONVOLUTION else verdict
+
+
+def may_round(node: Node) -> bool | Decline:
     if node.op not in CONTRACTIONS:
         return False
     types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
@@ -27,7 +33,9 @@ def select(node: Node) -> bool | Decline:
     precision = node.params["precision"]
     if precision not in (None, (lax.Precision.DEFAULT,) * 2):
         return Decline("it asks for a precision of its own. Leave that at the default")
-    return _convolution(node) if node.op == CONVOLUTION else _dot(node)
+    if is_exempt(node):
+        return Decline("it is marked to stay in float32")
+    return node.op == CONVOLUTION or _dot(node)
 
 
 def _dot(node: Node) -> bool | Decline:

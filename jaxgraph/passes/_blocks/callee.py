@@ -6,6 +6,7 @@ The blocks are chosen when it is lowered, since only then are the platform and t
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +18,12 @@ from jaxgraph._analysis import Index, index
 from jaxgraph._core import Graph, Node
 from jaxgraph._core.call import Call, Callee, Flat, Target
 from jaxgraph._core.edit import without_dead_nodes
+from jaxgraph._errors import GraphError
 from jaxgraph._jax.equations import without_tracers
 from jaxgraph._jax.meshes import on_automatic_axes
+from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import equations
-from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
+from jaxgraph._jax.tracing import jvp_keeping_zeros
 from jaxgraph._jax.types import aval_of, varying_axes
 from jaxgraph._primitives import terms_per_result
 
@@ -28,6 +31,17 @@ from .chains import WideChain, find_chains
 from .flatten import flattened
 from .loops import run_in_blocks
 from .tiling import Tiled, plan_tiling, sizes_for
+
+
+def checked_block_size(size: object, owner: str, unit: str) -> int | None:
+    if size is None:
+        return None
+    if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+        raise GraphError(
+            f"{owner} at {short(current_line())} cannot use block_size={size!r}. "
+            f"Give the number of {unit} in a block, 1 or more, or leave it out."
+        )
+    return int(size)
 
 
 class Blocking(NamedTuple):
@@ -40,6 +54,8 @@ class Blocking(NamedTuple):
     block_size: int | None = None
     least_growth: int = 0
     """How many times as long as its matmul is deep both long axes of a chain must be."""
+    shrink: int = 1
+    """How many times smaller than the fastest blocks its own are, to fit a budget."""
 
     def is_large(self, chain: WideChain) -> bool:
         seed = chain.seeds[0]
@@ -56,7 +72,9 @@ class Blocking(NamedTuple):
         """As `plan_tiling`, for the largest chain of a flattened graph."""
         if not (chains := self.chains(flat)) or not self.is_large(chains[0]):
             return None
-        return plan_tiling(index(flat), chains[0], sizes_for(platform), self.block_size, shards)
+        return plan_tiling(
+            index(flat), chains[0], sizes_for(platform, self.shrink), self.block_size, shards
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -64,8 +82,8 @@ class Blocked(Callee):
     blocking: Blocking
     loss: int | None = None
     """A scalar result whose gradient is computed together with it, so that nothing is redone."""
-    block: int | None = None
-    """The numbers in a block, if the pass has worked that out."""
+    scratch: int | None = None
+    """The bytes that it holds while it runs, if the pass has worked that out."""
 
     is_editable = derives_from_reference = True
 
@@ -88,12 +106,10 @@ class Blocked(Callee):
         return function
 
     def scratch_bytes(self, call: Call, platform: str) -> int | None:
-        block = self.block
-        if block is None:
-            plan = self.blocking.plan(flattened(call.reference), platform)
-            block = plan.block if isinstance(plan, Tiled) else None
-        # A block holds two or three arrays of float32 at once.
-        return None if block is None else 10 * block
+        if self.scratch is not None:
+            return self.scratch
+        plan = self.blocking.plan(flattened(call.reference), platform)
+        return plan.scratch_bytes(platform) if isinstance(plan, Tiled) else None
 
     def remake(self, function: Flat) -> Flat:
         def blocked(*operands: Any) -> list[Any]:
@@ -131,26 +147,6 @@ class Blocked(Callee):
         slopes[loss] = sum(shares[1:], shares[0]).astype(dtype)
         return results[: len(slopes)], slopes
 
-    def transpose(self, call: Call, cotangents: Sequence[Any], operands: Sequence[Any]) -> Any:
-        linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
-        known = [place for place in range(len(operands)) if place not in linear]
-        # A real zero times infinity would be NaN.
-        live = [place for place, x in enumerate(cotangents) if type(x) is not ad.Zero]
-        if not live:
-            return [None] * len(operands)
-
-        def pull_back(*arrays: Any) -> Sequence[Any]:
-            given = dict(zip(known, arrays, strict=False))
-            inputs = [given.get(place) for place in range(len(operands))]
-            function = of_some(call.run_reference, inputs, linear)
-            return jax.linear_transpose(
-                lambda *xs: _picked(function(*xs), live), *(operands[i].aval for i in linear)
-            )(list(arrays[len(known) :]))
-
-        results = self.remake(pull_back)(*_picked(operands, known), *_picked(cotangents, live))
-        by_place = dict(zip(linear, results, strict=True))
-        return [by_place.get(place) for place in range(len(operands))]
-
     def _has_early_gradient(self, reference: ClosedJaxpr, moving: Sequence[int]) -> bool:
         """The gradient is scaled by the cotangent afterwards, so that must change nothing."""
         if self.loss is None:
@@ -168,10 +164,6 @@ class Blocked(Callee):
         axes = varying_axes(reference.out_avals[self.loss])
         is_local = all(varying_axes(reference.in_avals[place]) == axes for place in moving)
         return has_range and is_linear and is_local
-
-
-def _picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    return [items[place] for place in places]
 
 
 def _with_gradient(call: Call, loss: int, moving: Sequence[int], *operands: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 from jax.extend.core import Var
@@ -73,15 +74,15 @@ def has_fixed_shapes(node: Node) -> bool:
 
 def _feeds_matmul(facts: Index, node: Node) -> bool:
     """Whether its result gets to a matmul in a few steps, and is as large there."""
-    found, size = [node], size_of(node.outputs[0])
-    for current in found:
-        for user in (x for value in current.outputs for x in facts.live_users(value)):
-            if user.op == "dot_general":
-                return True
-            is_near = len(found) < _NEAR and user not in found
-            if is_near and is_light(user) and has_fixed_shapes(user):
-                found += [user] * _is_most(size_of(user.outputs[0]), size)
-    return False
+    size = size_of(node.outputs[0])
+
+    def is_as_large(user: Node) -> bool:
+        return (
+            is_light(user) and has_fixed_shapes(user) and _is_most(size_of(user.outputs[0]), size)
+        )
+
+    near = islice(facts.descendants([node], is_as_large), 2 * _NEAR)
+    return any(user.op == "dot_general" for user in near)
 
 
 def _is_most(part: int, whole: int) -> bool:

@@ -89,7 +89,9 @@ class BlockPlanner:
             remark = self.describe(chain, plan) if region.outputs else None
             if region.outputs and remark is None:
                 return []
-            callee = Blocked(self.blocking, self._loss(graph, region), plan and plan.block)
+            callee = Blocked(
+                self.blocking, self._loss(graph, region), plan and plan.scratch_bytes(self.platform)
+            )
             function: Any = Call(callee, region.jaxpr) if plan else region
             proposals.append(Proposal(region, function, [remark] if remark else []))
         return proposals

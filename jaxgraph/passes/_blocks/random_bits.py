@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.extend.random import threefry2x32_p
 
 from jaxgraph._analysis.folding import apart
-from jaxgraph._jax.types import dtype_of, shape_of, varying_like
+from jaxgraph._jax.types import dtype_of, shape_of
 
 
 def has_bits_by_position(eqn: JaxprEqn) -> bool:
@@ -47,11 +46,27 @@ def _bits(keys: Any, shape: Sequence[int], dtype: Any) -> Any:
     else:
         counter = long_position(row, shape[-1], column)
     data = jax.random.key_data(keys)
-    halves = [lax.broadcast_in_dim(data[..., i], full, range(lead)) for i in range(2)]
-    high, low = threefry2x32_p.bind(*halves, *(varying_like(x, jax.typeof(data)) for x in counter))
+    high, low = _threefry(
+        [lax.expand_dims(data[..., i], range(lead, len(full))) for i in (0, 1)], counter
+    )
     if dtype.itemsize == 8:
         return high.astype(dtype) << np.uint64(32) | low.astype(dtype)
     return (high ^ low).astype(dtype)
+
+
+def _threefry(key: Sequence[Any], counter: Sequence[Any]) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds, of Salmon et al. (2011).
+
+    On a CPU, JAX's own is a loop that stores every round. This one fuses into one kernel.
+    """
+    words = [*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)]
+    a, b = counter[0] + words[0], counter[1] + words[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a += b
+            b = a ^ (b << turn | b >> 32 - turn)
+        a, b = a + words[group % 3], b + (words[(group + 1) % 3] + np.uint32(group))
+    return a, b
 
 
 def long_position(row: Any, length: int, column: Any) -> tuple[Any, Any]:

@@ -85,10 +85,13 @@ class Joined:
             _is_high=one._is_high or two._is_high,
         )
 
-    def apart(self, planned: Graph) -> dict[Region, Flat]:
-        """Replacements for the two nodes, from an edit of `graph`."""
+    def apart(self, planned: Graph, kept: Collection[Var] | None = None) -> dict[Region, Flat]:
+        """Replacements for the two nodes, from an edit of `graph`.
+
+        The first passes what is `kept` to the second: by default, as little as it cheaply can.
+        """
         first, second, count = self._first, self._second, len(self._kept)
-        early, late = self._split(planned)
+        early, late = self._split(planned, self._least_kept(planned) if kept is None else kept)
         given = dict(
             zip(first.body.inputs, zip(first.node.inputs, first.takes, strict=True), strict=True)
         )
@@ -121,14 +124,23 @@ class Joined:
         operands, takes = zip(*taken.values(), strict=True)
         results = [*(first.node.outputs[slot] for slot in self._kept), *residuals]
         return {
-            self._region(first.node, early, first.node.inputs, results): traced,
-            self._region(second.node, late, operands, second.node.outputs): self._traced(
+            self.region(first.node, early, first.node.inputs, results): traced,
+            self.region(second.node, late, operands, second.node.outputs): self._traced(
                 second, backward, operands, takes, second.gives
             ),
         }
 
-    def _split(self, planned: Graph) -> tuple[list[Node], list[Node]]:
-        """The nodes of each body. The second runs cheap nodes again if less is then kept for it."""
+    def _split(self, planned: Graph, kept: Collection[Var]) -> tuple[list[Node], list[Node]]:
+        """The nodes of each body."""
+        facts, count = index(planned), len(self._kept)
+        late, needed = [], set(variables(planned.outputs[count:])).difference(kept)
+        for node in reversed(facts.nodes):
+            if not needed.isdisjoint(node.outputs):
+                late.append(node)
+                needed.update(x for x in variables(node.inputs) if x not in kept)
+        return facts.ancestors([*planned.outputs[:count], *kept]), late[::-1]
+
+    def _least_kept(self, planned: Graph) -> set[Var]:
         facts, first, count = index(planned), self._first, len(self._kept)
         was_early = {node._lineage for node in first.body.nodes}
         kinds = dict(zip(first.body.inputs, first.takes, strict=True))
@@ -149,26 +161,24 @@ class Joined:
         )
         at_risk = {x for x in varying if kinds.get(x, CARRY) == CARRY} - waiting
         at_risk -= {x for node in late for x in node.outputs}
-        kept = cheapest_to_keep(facts, read, at_risk, _is_cheap)
-        makers = set(map(facts.producer, kept))
-        again = facts.ancestors(planned.outputs[count:], lambda node: node not in makers)
-        return facts.ancestors([*planned.outputs[:count], *kept]), [
-            n for n in again if n not in makers
-        ]
+        return cheapest_to_keep(facts, read, at_risk, _is_cheap)
 
     def _traced(
         self, node: Mapped, body: Flat, operands: Sequence[Value], takes: Any, gives: Any
     ) -> Pretraced:
+        return self.traced(node.node, lambda *xs: node.run(body, xs, takes, gives), operands)
+
+    def traced(self, node: Node, function: Flat, operands: Sequence[Value]) -> Pretraced:
+        """A function of these operands, as the replacement for `region(node, ...)`."""
         inputs = list(dict.fromkeys(variables(operands)))
 
-        def run(*arrays: Any) -> list[Any]:
-            values = Values(zip(inputs, arrays, strict=True))
-            return node.run(body, values.arrays(operands), takes, gives)
+        def run(*arrays: Any) -> Sequence[Any]:
+            return function(*Values(zip(inputs, arrays, strict=True)).arrays(operands))
 
-        with node.node.eqn.ctx.manager:
+        with node.eqn.ctx.manager:
             return Pretraced(jax.make_jaxpr(run)(*(value.aval for value in inputs)))
 
-    def _region(
+    def region(
         self, node: Node, inner: Sequence[Node], operands: Sequence[Value], results: Sequence[Var]
     ) -> Region:
         # The inner nodes are listed so that the regions among them stay regions.
@@ -183,7 +193,7 @@ class Joined:
 
 def _is_cheap(node: Node) -> bool:
     """It costs no more than reading its result back would."""
-    is_hash = node.op in ("random_bits", "threefry2x32")
+    is_hash = node.op == "random_bits"
     return is_light(node) and len(node.outputs) == 1 and node.op not in REDUCTIONS and not is_hash
 
 

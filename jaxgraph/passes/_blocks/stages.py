@@ -7,6 +7,7 @@ stage becomes a region that computes again the wide values which it needs from e
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
+from itertools import islice
 
 from jax.extend.core import Var
 
@@ -69,14 +70,12 @@ def between(
 ) -> set[Node]:
     """The light nodes on paths from these sinks to these nodes, such as row statistics."""
     members, last = set(nodes), max(map(facts.positions.__getitem__, nodes))
-    after: set[Node] = set()
-    pending = list(sinks)
-    for node in pending:
-        for user in (user for value in node.eqn.outvars for user in facts.users(value)):
-            is_new = user not in after and user not in members and facts.positions[user] < last
-            if is_new and is_light(user) and user not in chain.makers and user not in chain.sinks:
-                after.add(user)
-                pending.append(user)
+
+    def is_between(node: Node) -> bool:
+        is_other = node not in members and node not in chain.makers and node not in chain.sinks
+        return is_other and facts.positions[node] < last and is_light(node)
+
+    after = set(filter(is_between, facts.descendants(sinks, is_between)))
     if not after:
         return after
     operands = (value for node in nodes for value in node.eqn.invars)
@@ -85,16 +84,9 @@ def between(
 
 def tail(facts: Index, nodes: Collection[Node], taken: Collection[Node]) -> set[Node]:
     """All that follows these nodes up to those that are `taken`, if that is light and little."""
-    members, after = set(nodes), set[Node]()
-    pending = list(nodes)
-    for node in pending:
-        for user in (user for value in node.eqn.outvars for user in facts.users(value)):
-            if not (user in members or user in after or user in taken):
-                if len(after) == _MAX_TAIL or not is_light(user):
-                    return set()
-                after.add(user)
-                pending.append(user)
-    return after
+    found = facts.descendants(nodes, lambda node: node not in taken)
+    after = set(islice((node for node in found if node not in taken), _MAX_TAIL + 1))
+    return after if len(after) <= _MAX_TAIL and all(map(is_light, after)) else set()
 
 
 def with_wide_sources(facts: Index, chain: WideChain, nodes: Iterable[Node]) -> set[Node]:

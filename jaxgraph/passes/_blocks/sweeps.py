@@ -159,7 +159,7 @@ class Piece(NamedTuple):
     """What computes it in the block. None if it is taken from the whole array."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # Steps share their inputs, so a repr would grow exponentially.
 class Step:
     """A node as a block runs it. One that makes a mask has a step for each way that it is cut."""
 

@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxgraph._analysis import Index
 from jaxgraph._core import Node
-from jaxgraph._jax.types import byte_size, shape_of, size_of
+from jaxgraph._jax.types import byte_size, dtype_of, shape_of, size_of
 from jaxgraph._primitives import Straddles
 
 from .chains import WideChain
@@ -39,8 +39,10 @@ _BAND = "jaxgraph_band_"
 _SPANS = 4
 
 
-def sizes_for(platform: str) -> BlockSizes:
-    return _CPU if platform == "cpu" else _ACCELERATOR
+def sizes_for(platform: str, shrink: int = 1) -> BlockSizes:
+    chain, block, forward, blocks, rows = _CPU if platform == "cpu" else _ACCELERATOR
+    smaller = (max(size // shrink, 1) for size in (chain // shrink, block, forward))
+    return BlockSizes(*smaller, blocks * shrink, max(rows // shrink, 2))  # type: ignore[call-arg]
 
 
 def as_band(mask: Any, width: int) -> Any:
@@ -53,6 +55,20 @@ class Tiled(NamedTuple):
     block: int
     """The numbers in the largest value of a block."""
     skips: bool
+
+    def scratch_bytes(self, platform: str) -> int:
+        """About what the loops hold, besides their operands and their results."""
+        sweeps = self.tiling.sweeps
+        matmuls = [node for node in sweeps.steps if node.op == "dot_general"]
+        width = min((dtype_of(node.inputs[0]).itemsize for node in matmuls), default=4)
+        array = self.block * max(width, 4 if platform == "cpu" else 2)
+        # A weight's gradient is summed in float32. A GPU's matmul adds to it in place, unless the
+        # block is very thin. Otherwise each block makes a whole term first.
+        totals = [x.node.outputs[0] for x in sweeps.sinks if x.summed and not any(x.outputs[0])]
+        term = 4 * max(map(size_of, totals), default=0)
+        widened = sum(max(4 * size_of(total) - byte_size(total), 0) for total in totals)
+        is_in_place = platform != "cpu" and term < 32 * array
+        return int(widened + array + max(4 * self.block, array, term * (not is_in_place)))
 
 
 class _AxisCost(NamedTuple):

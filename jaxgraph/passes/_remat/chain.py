@@ -60,7 +60,7 @@ class Chain:
         self.working = int(alive.max() + 2 * max(size.values(), default=0))
         self.working += pinned + max(saved.passing[nodes.start : nodes.stop], default=0)
         inner = [p for p in (nodes if allowed is None else allowed) if nodes.start < p < nodes.stop]
-        self._cuts = [nodes.start, *_cheapest(inner, np.cumsum(weight), alive), nodes.stop]
+        self._cuts = [nodes.start, *narrowest_cuts(inner, np.cumsum(weight), alive), nodes.stop]
 
         block = np.searchsorted(self._cuts, np.arange(nodes.stop), side="right") - 1
         saves, uses = np.zeros((2, len(self._cuts), len(self._cuts)))
@@ -145,7 +145,7 @@ def _lifetimes(saved: Saved, nodes: range) -> tuple[dict[Var, int], dict[Var, in
     return made, last_use, first_save
 
 
-def _cheapest(
+def narrowest_cuts(
     cuts: list[int], progress: NDArray[np.float64], alive: NDArray[np.float64]
 ) -> list[int]:
     """Thin the cuts to the one with the fewest bytes alive in each equal share of the saving."""

@@ -16,7 +16,7 @@ from jaxgraph._core.call import Call, Callee, Flat, vmap_along
 from jaxgraph._jax.equations import without_tracers
 from jaxgraph._jax.fence import drops_barriers, fenced, unknown_count
 from jaxgraph._jax.subjaxprs import equations, subjaxprs
-from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some
+from jaxgraph._jax.tracing import jvp_keeping_zeros, of_some, picked
 from jaxgraph._jax.types import varying_axes
 from jaxgraph._primitives import CONVOLUTION
 
@@ -45,16 +45,16 @@ class _Checkpoint(Callee):
 
     def jvp(self, call: Call, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero)
-        outputs, operands = call(*primals), [*primals, *_pick(tangents, moving)]
+        outputs, operands = call(*primals), [*primals, *picked(tangents, moving)]
         nonzero: list[int] = []
 
         def probe(*operands: Any) -> list[Any]:
             tangents = _push_forward(call.run_reference, moving, operands)
             nonzero.extend(i for i, t in enumerate(tangents) if type(t) is not ad.Zero)
-            return _pick(tangents, nonzero)
+            return picked(tangents, nonzero)
 
         reference = jax.make_jaxpr(probe)(*operands)
-        linear = _Tangent(lambda *xs: _pick(call.run_reference(*xs), nonzero), moving)
+        linear = _Tangent(lambda *xs: picked(call.run_reference(*xs), nonzero), moving)
         found = dict(zip(nonzero, Call(linear, reference)(*operands), strict=True))
         return outputs, [found.get(i, _zero_like(y)) for i, y in enumerate(outputs)]
 
@@ -73,11 +73,11 @@ class _Tangent(Callee):
         live = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
         if not live:
             return [None] * len(operands)
-        given = _pick(cotangents, live)
+        given = picked(cotangents, live)
 
         def pull_back(inputs: Sequence[Any]) -> Any:
-            of_moving = of_some(lambda *xs: _pick(fn(*xs), live), inputs, moving)
-            return jax.vjp(of_moving, *_pick(inputs, moving))[1](given)
+            of_moving = of_some(lambda *xs: picked(fn(*xs), live), inputs, moving)
+            return jax.vjp(of_moving, *picked(inputs, moving))[1](given)
 
         forward = jax.make_jaxpr(fn)(*inputs).jaxpr
         pairs = zip(
@@ -88,7 +88,7 @@ class _Tangent(Callee):
     def batch(self, call: Call, axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
         moving, out_dims = self._moving, [0] * len(call.reference.out_avals)
         input_dims = dims[: -len(moving)]
-        if _pick(input_dims, moving) != list(dims[-len(moving) :]):
+        if picked(input_dims, moving) != list(dims[-len(moving) :]):
             return vmap_along(axis, dims)(call.run_reference)(*operands), out_dims
         fn = vmap_along(axis, input_dims)(self._fn)
 
@@ -98,10 +98,6 @@ class _Tangent(Callee):
         return Call(_Tangent(fn, moving), jax.make_jaxpr(push_forward)(*operands))(
             *operands
         ), out_dims
-
-
-def _pick(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
-    return [items[i] for i in positions]
 
 
 def _zero_like(x: Any) -> Any:

@@ -6,9 +6,17 @@ from jax.extend.core import JaxprEqn
 
 from jaxgraph._attrs import read_attrs
 from jaxgraph._core import Graph, Node, Note
+from jaxgraph._jax.calls import donated_inputs
 from jaxgraph._jax.equations import is_ordered, moves_between_devices
-from jaxgraph._jax.names import is_backward
-from jaxgraph._jax.subjaxprs import nested_equations
+from jaxgraph._jax.subjaxprs import equations, nested_equations
+
+_NOT_REPEATED = {
+    "random_bits",
+    "random_gamma",
+    "threefry2x32",
+    "rng_bit_generator",
+    "pure_callback",
+}
 
 
 def is_forced(node: Node) -> bool:
@@ -29,18 +37,27 @@ def obstacle(node: Node) -> str | None:
     return None
 
 
+def obstacle_in_step(node: Node) -> str | None:
+    """Where the backward pass is at hand, a mask can be kept in place of drawing it again."""
+    if not _NOT_REPEATED.isdisjoint(eqn.primitive.name for eqn in equations(node.eqn)):
+        return "it draws random numbers or calls back"
+    return "it donates an array" if donated_inputs(node.eqn) else obstacle(node)
+
+
 def notes_on_obstacles(graph: Graph) -> list[Note]:
     """One note for each reason and source line."""
     notes: dict[tuple[str, str], Note] = {}
     for node, message in _remarks(graph):
         notes.setdefault((message, node.source), Note(message, node))
-    backward = next((node for node in graph.nodes if is_backward(node.eqn)), None)
-    if backward:
-        message = (
-            "this is part of a backward pass already, whose memory stays as it is. To save it, "
-            "transform the loss and differentiate the result."
-        )
-        return [Note(message, backward), *notes.values()]
+    return list(notes.values())
+
+
+def notes_on_step(graph: Graph) -> list[Note]:
+    """For a graph that holds its backward pass: what the user could change, once for each line."""
+    notes: dict[tuple[str, str], Note] = {}
+    for node in graph.walk():
+        if node.outputs and not node._is_backward and (reason := obstacle(node)):
+            notes.setdefault((reason, node.source), Note(f"not recomputed, as {reason}.", node))
     return list(notes.values())
 
 

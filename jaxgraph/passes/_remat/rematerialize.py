@@ -1,24 +1,31 @@
 """The pass that trades computation for memory in the backward pass."""
 
-import numbers
-
-from jax import export
+from functools import partial
 
 from jaxgraph._compose import ENGINES, Reach, is_engine_call
 from jaxgraph._core import Graph, Note
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.source import current_line, short
 from jaxgraph._jax.subjaxprs import is_checkpoint
-from jaxgraph._jax.types import aval_of
-from jaxgraph._transform import Pass
+from jaxgraph._transform import Pass, reads_call_site
 
+from .budget import (
+    check_budget,
+    check_fixed_shapes,
+    mebibytes,
+    note_on_repeats,
+    notes_on_budget,
+    within_budget,
+)
 from .checkpoint import NAME
 from .marks import forced_groups
-from .obstacles import is_forced, notes_on_obstacles
+from .obstacles import is_forced, notes_on_obstacles, notes_on_step
 from .plans import Cuts, choose, plain_need
 from .saved import CHUNKED
 from .scans import in_chunks
 from .spans import Path, free_names, recompute, recompute_spans, subjaxpr_at
+from .steps import Fitter, is_differentiated, with_marks, with_square_root
+from .target import device_model, platform_of
 
 _UNUSED_STAGES = (
     "Cuts at the mirror_stage marks would save nothing, so others are chosen. Neighbouring scopes "
@@ -27,11 +34,12 @@ _UNUSED_STAGES = (
 
 
 def rematerialize(budget: float | None = None) -> Pass:
-    """A pass that makes the gradient of a function need less memory. Differentiate the result.
+    """A pass that makes a backward pass need less memory: that of a train step, or of a loss which
+    is differentiated afterwards.
 
     It recomputes the nodes marked `force_mirroring`. With no such marks, or with a budget, it
     chooses cuts itself, at `mirror_stage` marks if it can. With no budget it aims at the square
-    root of the memory. With one, in bytes, it recomputes as little as it estimates will fit.
+    root of the memory. With one, in bytes, it recomputes as little as fits.
 
     >>> def loss(x):
     ...     for _ in range(16):
@@ -40,13 +48,9 @@ def rematerialize(budget: float | None = None) -> Pass:
     >>> transform(loss, rematerialize()).graph(jnp.ones(100)).regions[0].name
     'recompute_0'
     """
-    is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
-    if budget is not None and not (is_number and budget >= 0):
-        raise GraphError(
-            f"rematerialize at {short(current_line())} has budget={budget!r}. "
-            "Give a number of bytes, such as 512 * 2**20, or None."
-        )
+    check_budget(budget, "rematerialize", "budget")
 
+    @reads_call_site
     @Reach(
         NAME,
         "passes.rematerialize",
@@ -56,6 +60,10 @@ def rematerialize(budget: float | None = None) -> Pass:
     )
     def rematerialize_pass(graph: Graph) -> Graph:
         has_marks = any(map(is_forced, graph.walk()))
+        if budget is not None:
+            check_fixed_shapes(graph)
+        if is_differentiated(graph):
+            return _in_step(graph, budget, has_marks)
         notes = notes_on_obstacles(graph)
         graph = recompute(graph, list(forced_groups(graph)))
         if budget is not None or not has_marks:
@@ -65,14 +73,27 @@ def rematerialize(budget: float | None = None) -> Pass:
     return rematerialize_pass
 
 
+def _in_step(graph: Graph, budget: float | None, has_marks: bool) -> Graph:
+    device = device_model(graph, platform_of(graph), is_cautious=budget is not None)
+    start = with_marks(graph, device) if has_marks else graph
+    notes = notes_on_step(graph)
+    if budget is not None:
+        result, found = within_budget(
+            partial(Fitter(device).fitted, start), budget, device, "budget"
+        )
+        notes += notes_on_budget(result, found, budget, device)
+    else:
+        result = start if has_marks else with_square_root(graph, device)
+        before, after = (mebibytes(device.estimate(x)) for x in (graph, result))
+        said = f"By estimate, the temporary memory goes from {before} to {after}."
+        notes.append(
+            Note(f"No cut would save much of an estimated {before}." if result is graph else said)
+        )
+    return result.with_notes(note_on_repeats(graph, result), *notes)
+
+
 def _choose_and_cut(graph: Graph, budget: float | None, obstacles: list[Note]) -> Graph:
     refusal = f"The function called at {short(current_line())} cannot"
-    sizes = (size for value in graph.inputs for size in getattr(aval_of(value), "shape", ()))
-    if budget is not None and any(map(export.is_symbolic_dim, sizes)):
-        raise GraphError(
-            f"{refusal} be held to a budget, as it has symbolic sizes. Give it fixed shapes, or "
-            "mark what to recompute with force_mirroring and give no budget."
-        )
     plain = plain_need(graph)
     edited, plan = _cut(graph, (), budget)
     if budget is not None and plan.need > budget:

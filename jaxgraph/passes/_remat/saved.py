@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgraph._core import Graph, Node
+from jaxgraph._core.call import Call
 from jaxgraph._jax.equations import replay
-from jaxgraph._jax.subjaxprs import close, is_checkpoint, primal_of, scan_counts
+from jaxgraph._jax.subjaxprs import CALL, close, is_checkpoint, primal_of, scan_counts
+from jaxgraph._jax.tracing import default_platform
 from jaxgraph._jax.types import Value, aval_of, byte_size, variables
 from jaxgraph._primitives import CONTRACTIONS, IDENTITIES, LINEAR
 
@@ -105,7 +107,15 @@ def _inner_bytes(node: Node) -> tuple[int, int]:
     if node.bodies and node.op != "while":
         bodies = list(node.bodies)
     elif node.region and node.region.backend != CHUNKED:
-        bodies = [Graph.from_jaxpr(node.region.jaxpr)]
+        is_blocked = node._maker in ("attention", "blockwise")
+        bodies = [Graph.from_jaxpr(node.params["jaxpr"] if is_blocked else node.region.jaxpr)]
+    elif node.op == CALL and node.params["callee"].derives_from_reference:
+        # In blocks it saves only its operands. Its backward pass holds more arrays of a block.
+        call = Call(**node.params)
+        held = call.callee.scratch_bytes(call, default_platform())
+        if held is not None:
+            return 0, 2 * held
+        bodies = [Graph.from_jaxpr(call.reference)]
     elif node.op in ("jit", "shard_map"):
         bodies = [Graph.from_jaxpr(close(node.params["jaxpr"]))]
     else:
