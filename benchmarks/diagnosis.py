@@ -127,6 +127,7 @@ def planted(fault: str) -> tuple[Callable[..., Any], Any, Any]:
     if fault == "argument":
         last["down"]["bias"] = last["down"]["bias"].at[5].set(jnp.nan)
     elif fault == "forward":
+        # GELU overflows. Its result is finite, and its derivative is not.
         last["up"]["bias"] = last["up"]["bias"].at[5].set(3e38)
     elif fault == "update":
         moments = opt_state[1][0].nu
@@ -143,21 +144,26 @@ def planted(fault: str) -> tuple[Callable[..., Any], Any, Any]:
     return jax.jit(fine_tune.step, donate_argnums=0), (params, opt_state), tokens
 
 
+def cost(call: Callable[[], Any], state: Any) -> tuple[float, int]:
+    """Its seconds, and the bytes of the state and of all that it adds to the process."""
+    held, start = sum(x.nbytes for x in jax.tree.leaves(state)), time.perf_counter()
+    before, peak = resident.around(call)
+    return time.perf_counter() - start, held + peak - before
+
+
 def hunt(fault: str) -> None:
     step, state, tokens = planted(fault)
     search = partial(jg.find_nan, step, state, tokens)
+    start = time.perf_counter()
     found = search()  # compiles
-    before, peak = resident.around(search)
-    # Both start from the state in memory. What else the process holds is neither's.
-    held = sum(x.nbytes for x in jax.tree.leaves(state))
-    memory = held + peak - before
-    seconds = median_seconds({"search": search}, rounds=1, warmup=0)["search"]
+    first = time.perf_counter() - start
+    seconds, memory = cost(search, state)
     plain = step_seconds(step, state, tokens, rounds=3)
-    before, peak = resident.around(partial(step, state, tokens))
-    needed = held + peak - before
+    _, needed = cost(partial(step, state, tokens), state)
     print(
         f"{fault:10}{plain:8.2f}{seconds:8.2f}{seconds / plain:7.1f}{needed >> 20:10,}"
-        f"{memory >> 20:10,}{memory / needed:7.2f}  {found and (found.argument or found.node)}",
+        f"{memory >> 20:10,}{memory / needed:7.2f}{first:10.0f}  "
+        f"{found and (found.argument or found.node)}",
         flush=True,
     )
 
@@ -175,7 +181,7 @@ def main() -> None:
     if arguments.part in (None, "times"):
         compare_times(arguments.models)
     if arguments.part in (None, "nans"):
-        print("fault      step, s  search  ratio step, MiB    search  ratio  found")
+        print("fault      step, s  search  ratio step, MiB    search  ratio  first, s  found")
         for fault in arguments.faults:
             hunt(fault)
 

@@ -36,7 +36,8 @@ class Located(NamedTuple):
     place: int
     """In the flattened array."""
     output: int
-    is_mask: bool
+    operands: list[Any] | None
+    """Those of the node, if the search has seen them."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -78,7 +79,7 @@ def describe(examined: Examined, tree: NodeTree, located: Located) -> Finding:
         return _came_in(examined, tree, located, sources[origin], output)
     nested = tree.nodes[origin - len(sources)]
     node, loops = nested.node, [x for x in nested.enclosing() if x.node.op in LOOPS]
-    operands = operands_at(tree, examined.arrays, nested, located.iterations)
+    operands = located.operands or operands_at(tree, examined.arrays, nested, located.iterations)
     result, place = _bad_result(nested, operands, located)
     path = module_paths(tree, examined.closed_over)[nested]
     found = Finding(

@@ -12,10 +12,10 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._transform.examined import Examined, examine
 
 from .finding import Finding, Located, describe, describe_unreproduced
-from .ranking import MASK, OTHER, Ranking
+from .ranking import MASK, OTHER, Culprit, Ranking
 from .stepping import LOOPS
 from .tags import is_finite
-from .tracker import Tracker
+from .tracker import Hit, Tracker
 from .traps import find_traps
 
 
@@ -64,38 +64,37 @@ def _locate(tree: NodeTree, arrays: Sequence[Any]) -> Located | None:
     # Without its NaN, a loop on a condition might never end.
     can_heal = all(nested.node.op != "while" for nested in tree.nodes)
     while hit := Tracker(tree, arrays, start).first_hit():
-
-        def lowest(ranking: Ranking, output: int = hit.output) -> int | None:
-            found = Tracker(tree, arrays, ranking).first_hit(output)
-            return found and found.tag % MASK
-
-        ranking, culprit = start, start.culprit(hit.tag)
-        while loops := _loops_around(tree, culprit.origin - sources)[len(ranking.iterations) :]:
-            first = sources + loops[0].number
-            inside = range(first, first + sum(1 for _ in loops[0].walk()))
-            ranking = dataclasses.replace(ranking, origins=inside)
-            iteration = _again(lowest(dataclasses.replace(ranking, by="iteration")))
-            ranking = dataclasses.replace(ranking, iterations=(*ranking.iterations, iteration))
-            culprit = ranking.culprit(_again(lowest(ranking)))
-
+        ranking, culprit = _within_loops(tree, arrays, start, hit, sources)
         # An infinity may be a mask that only came through beside another fault. Would it alone?
         is_doubtful = can_heal and culprit.is_infinity and hit.tag < MASK
         only = range(culprit.origin, culprit.origin + 1)
-        place = lowest(
-            dataclasses.replace(
-                ranking,
-                by="index",
-                origins=only,
-                is_infinity=culprit.is_infinity,
-                heals=is_doubtful,
-            )
+        by_index = dataclasses.replace(
+            ranking, by="index", origins=only, is_infinity=culprit.is_infinity, heals=is_doubtful
         )
-        if place is not None or not is_doubtful:
-            return Located(culprit, ranking.iterations, _again(place), hit.output, hit.tag >= MASK)
+        tracker = Tracker(tree, arrays, by_index)
+        if (last := tracker.first_hit(hit.output)) or not is_doubtful:
+            return Located(culprit, ranking.iterations, _rank(last), hit.output, tracker.operands)
         alike = _from_same_line(tree, culprit.origin - sources)
         excused = {culprit.origin, *(sources + nested.number for nested in alike)}
         start = dataclasses.replace(start, excused=start.excused | excused)
     return None
+
+
+def _within_loops(
+    tree: NodeTree, arrays: Sequence[Any], ranking: Ranking, hit: Hit, sources: int
+) -> tuple[Ranking, Culprit]:
+    """Narrows a loop down to its first faulty iteration, and then to the first origin in that."""
+    culprit = ranking.culprit(hit.tag)
+    while loops := _loops_around(tree, culprit.origin - sources)[len(ranking.iterations) :]:
+        first = sources + loops[0].number
+        ranking = dataclasses.replace(
+            ranking, origins=range(first, first + len([*loops[0].walk()]))
+        )
+        by_iteration = dataclasses.replace(ranking, by="iteration")
+        iteration = _rank(Tracker(tree, arrays, by_iteration).first_hit(hit.output))
+        ranking = dataclasses.replace(ranking, iterations=(*ranking.iterations, iteration))
+        culprit = ranking.culprit(_rank(Tracker(tree, arrays, ranking).first_hit(hit.output)))
+    return ranking, culprit
 
 
 def _loops_around(tree: NodeTree, number: int) -> list[NestedNode]:
@@ -111,11 +110,12 @@ def _from_same_line(tree: NodeTree, number: int) -> list[NestedNode]:
     return [x for x in tree.nodes if x.node.op == node.op and x.node.source == node.source]
 
 
-def _again(found: int | None) -> int:
-    if found is None:
+def _rank(hit: Hit | None) -> int:
+    """Of an origin that an earlier run has found."""
+    if hit is None:
         raise GraphError(
             f"The function given to jg.find_nan at {short(current_line())} gives a NaN or an "
             "infinity on one run and not on the next. Pass in as arguments what it gets from "
             "callbacks or from the hardware's random numbers."
         )
-    return found
+    return hit.tag % MASK

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgraph._jax.equations import replay
 from jaxgraph._jax.types import is_inexact, shape_of
-from jaxgraph._primitives import ELEMENTWISE, LOOKUPS, MOVES, AxisUse, Fate, axis_map
+from jaxgraph._primitives import ELEMENTWISE, LOOKUPS, MOVES, REDUCTIONS, AxisUse, Fate, axis_map
 
 FINITE = np.int32(2**31 - 1)
 """The tag of a finite number."""
@@ -20,6 +20,9 @@ COPIES = frozenset({*MOVES, *LOOKUPS, "select_n", "dynamic_update_slice", "scatt
     "convert_element_type"
 }
 """Each number of their results is one of an operand's, so they can run on the tags instead."""
+
+READS_ALL = (ELEMENTWISE | REDUCTIONS | {"dot_general"}) - COPIES
+"""Each number of their results depends on some number of each operand."""
 
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from .ranking import MASK, OTHER, Stamp
-from .spread import FINITE, inherited
+from .spread import COPIES, FINITE, READS_ALL, inherited
 
 
 class Tagged(NamedTuple):
@@ -39,12 +40,19 @@ def can_be_nan(x: Any) -> bool:
 
 
 def is_finite(x: Any) -> bool:
-    return not can_be_nan(x) or bool(_is_finite(x))
+    # XLA sums several times as fast as it tests. A sum may overflow, though.
+    return not can_be_nan(x) or bool(np.isfinite(_total(x)) or _finite_parts(x)[0])
 
 
 @jax.jit
-def _is_finite(x: Any) -> Any:
-    return jnp.isfinite(x).all()
+def _total(x: Any) -> Any:
+    return x.sum(dtype=jnp.complex64 if jnp.iscomplexobj(x) else jnp.float32)
+
+
+@jax.jit
+def _finite_parts(x: Any) -> tuple[Any, Any]:
+    """Whether all of it is finite, and whether any is."""
+    return jnp.isfinite(x).all(), jnp.isfinite(x).any()
 
 
 def stamped(value: Any, received: Any, stamp: Stamp) -> Any:
@@ -68,11 +76,15 @@ class TagRule:
     signature: object
     cotangent: int | None
     """The position of that operand, if the node is a trap."""
+    reads_constant: bool = dataclasses.field(compare=False)
+    """It has an operand that the code writes as NaN or infinity, which has no tags."""
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, cotangent: int | None) -> Self:
+    def of(cls, eqn: JaxprEqn, cotangent: int | None, reads_constant: bool) -> Self:
         types = tuple(value.aval for value in eqn.invars)
-        return cls(eqn, (eqn.primitive, tuple(eqn.params.items()), types), cotangent)
+        return cls(
+            eqn, (eqn.primitive, tuple(eqn.params.items()), types), cotangent, reads_constant
+        )
 
     def __call__(self, operands: Sequence[Tagged], result: Any, position: int, stamp: Stamp) -> Any:
         tags = [None if x.tags is None else x.dense() for x in operands]
@@ -92,10 +104,24 @@ def tagged_result(
     """For arrays that are at hand. The tags are first only summed up, which takes no memory."""
     if is_finite(result):
         return Tagged(result)
+    if (tag := _common_tag(rule, operands)) is not None:
+        return Tagged(result, tag)
     lowest, highest = _range_by(rule, operands, result, position, stamp).tolist()
     if lowest == highest:
         return Tagged(result, lowest)
     return Tagged(result, _tags_by(rule, operands, result, position, stamp))
+
+
+def _common_tag(rule: TagRule, operands: Sequence[Tagged]) -> int | None:
+    """The tag of the whole result, if it is plain to see. That saves compiling the rule."""
+    name, tagged = rule.eqn.primitive.name, [x for x in operands if x.tags is not None]
+    if not tagged or rule.cotangent is not None or any(jnp.ndim(x.tags) for x in tagged):
+        return None
+    lowest = min(tagged, key=lambda x: x.tags)
+    if name in COPIES and name != "gather" and not rule.reads_constant:
+        return lowest.tags if all(x.tags == lowest.tags for x in tagged) else None
+    is_flooded = name in READS_ALL and lowest.tags < MASK and not _finite_parts(lowest.value)[1]
+    return lowest.tags if is_flooded else None
 
 
 def settled(x: Tagged) -> Tagged:

@@ -34,6 +34,8 @@ class Tracker:
         self._tree, self._ranking = tree, ranking
         graph = tree.graph
         self._sources = {**dict(zip(graph.inputs, arrays, strict=True)), **graph._closed_over}
+        self.operands: list[Any] | None = None
+        """Those of the node whose index is asked for, unless it is in a loop."""
 
     def first_hit(self, only: int | None = None) -> Hit | None:
         """The lowest tag on any output, or on `only` this one."""
@@ -98,7 +100,9 @@ class Tracker:
         ]
         written = [x for x in given if not isinstance(x, Tagged) and not _is_finite_constant(x)]
         stamp = self._ranking.stamp(origin, iterations, is_mask=bool(written))
-        results = run_plain(nested, [x.value for x in operands])
+        results = run_plain(nested, arrays := [x.value for x in operands])
+        if self._ranking.by == "index" and origin in self._ranking.origins and not iterations:
+            self.operands = arrays
         if any(map(is_ref, (*node.inputs, *node.outputs))):
             received = _through_ref(nested, operands, results)
             return [
@@ -109,7 +113,7 @@ class Tracker:
         if is_clean and node.op in COPIES and node.op != "gather":  # which may fill with NaN
             return list(map(Tagged, results))
         trap = self._ranking.traps.get(origin)
-        rule = TagRule.of(node.eqn, trap and trap.cotangent)
+        rule = TagRule.of(node.eqn, trap and trap.cotangent, bool(written))
         found = []
         for position, x in enumerate(results):
             if not can_be_nan(x):
