@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import UnionType
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, NamedTuple, TypeVar, Union
 
 import jax
 import numpy as np
@@ -20,6 +20,8 @@ from ._backend import Backend
 from ._select import GroupSelector
 
 Step = Backend | Callable[..., Graph]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Prepare = Callable[[dict[str, Any], Callable[..., Any] | None, str], dict[str, Any]]
 
 
 class _OptionType(NamedTuple):
@@ -42,10 +44,26 @@ _KINDS: dict[Any, _OptionType] = {
 }
 
 
-def with_options(steps: Sequence[Step], options: Mapping[str, Any]) -> list[Step]:
+def prepared_by(prepare: _Prepare) -> Callable[[_Function], _Function]:
+    """A decorator for a bundled pass whose options need more than their annotations say.
+
+    `prepare(options, fn, where)` returns the options to use. It is called once, before any graph
+    is planned. `fn` is the function that is being optimized, if that is known.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        vars(function)["_prepare"] = prepare
+        return function
+
+    return decorate
+
+
+def with_options(
+    steps: Sequence[Step], options: Mapping[str, Any], fn: Callable[..., Any] | None
+) -> list[Step]:
     """The steps with the options bound to their functions. Refuses an option that none takes."""
     names = " + ".join(repr(step.name) for step in steps if isinstance(step, Backend))
-    binder = _Binder(options, f"Backend {names} at {short(current_line())}")
+    binder = _Binder(options, fn, f"Backend {names} at {short(current_line())}")
     bound = [binder.step(step) for step in steps]
     for name in sorted(options.keys() - binder.used - {"dedup_subgraph"}):
         known = sorted(binder.known)
@@ -57,11 +75,13 @@ def with_options(steps: Sequence[Step], options: Mapping[str, Any]) -> list[Step
 
 
 class _Binder:
-    def __init__(self, options: Mapping[str, Any], where: str) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], fn: Callable[..., Any] | None, where: str
+    ) -> None:
         self.where = where
         self.known = {"dedup_subgraph"}
         self.used: set[str] = set()
-        self._options = options
+        self._options, self._fn = options, fn
 
     def step(self, step: Step) -> Step:
         if not isinstance(step, Backend):
@@ -94,6 +114,8 @@ class _Binder:
                 elif parameter.default is parameter.empty:
                     raise GraphError(f"{self.where} needs an option. Pass {name}=... to it.")
         self.used.update(taken)
+        if _is_bundled(function) and (prepare := getattr(function, "_prepare", None)):
+            taken = prepare(taken, self._fn, self.where)
         return partial(function, **taken) if taken else function
 
     def _checked(self, function: Callable[..., Any], name: str) -> Any:

@@ -31,7 +31,7 @@ def optimize_for(
     >>> print(fast(0.0), repr(fast.graph(0.0)))
     2.0 <Graph: 1 node, 1 region, 0 notes>
     """
-    return transform(fn, split(backend, dedup_subgraph, **options))
+    return transform(fn, _split(backend, dedup_subgraph, options, fn))
 
 
 def split(backend: Backends, dedup_subgraph: bool = True, **options: Any) -> Pass:
@@ -41,12 +41,18 @@ def split(backend: Backends, dedup_subgraph: bool = True, **options: Any) -> Pas
     `dedup_subgraph`, a region has one slot for each distinct value on its boundary; without it,
     one for each edge. `options` go to those of the backend's functions that name them.
     """
+    return _split(backend, dedup_subgraph, options, None)
+
+
+def _split(
+    backend: Backends, dedup_subgraph: bool, options: dict[str, Any], fn: Callable[..., Any] | None
+) -> Pass:
     if not isinstance(dedup_subgraph, bool):
         raise GraphError(
             f"dedup_subgraph is {dedup_subgraph!r} at {short(current_line())}. "
             "Give True or False, and pass a backend's options by keyword."
         )
-    steps = with_options(_resolve(backend), {**options, "dedup_subgraph": dedup_subgraph})
+    steps = with_options(_resolve(backend), {**options, "dedup_subgraph": dedup_subgraph}, fn)
 
     def split_pass(graph: Graph) -> Graph:
         if not isinstance(graph, Graph):

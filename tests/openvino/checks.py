@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxgraph as jg
 from jaxgraph.partition.backends._openvino.engine import Engine
@@ -20,6 +21,19 @@ def spy(method):
     original = getattr(Engine, method)
     with mock.patch.object(Engine, method, autospec=True, side_effect=original) as calls:
         yield calls
+
+
+@contextlib.contextmanager
+def cache_in(folder):
+    """With JAX's persistent cache on, which is otherwise off in the tests."""
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_enable_compilation_cache", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_compilation_cache_dir", None)
+        compilation_cache.reset_cache()
 
 
 def on_engine(fn, *args, fallback=False, rtol=1e-5, atol=1e-7, precision="f32", check=False):

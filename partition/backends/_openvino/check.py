@@ -1,59 +1,66 @@
 """Comparing a compiled region with XLA on seeded inputs, before it is trusted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxgraph._analysis.folding import apart, start
 from jaxgraph._analysis.samples import LARGE, TAME, WIDE, is_inexact, is_telling, samples
-from jaxgraph._core import Region
+from jaxgraph._core import Node
 from jaxgraph._errors import MismatchError
 
-from .engine import Engine
+from .layers import Rounding
 from .program import Program
+from .support import computes_in_bfloat16
 
 Arrays = list[NDArray[Any]]
 
 _RECIPES = (WIDE, *TAME, LARGE)
-_RTOL = {"f32": 1e-4, "bf16": 5e-2}
+_RTOL = {"f32": 1e-4, "int8": 1e-3, "bf16": 5e-2}
 # A result may be off by `_LEEWAY` times what it moves when every number moves by this share.
-_NUDGE = {"f32": 2.0**-17, "bf16": 2.0**-8}
+_NUDGE = {"f32": 2.0**-17, "int8": 2.0**-11, "bf16": 2.0**-8}
 _LEEWAY = 8
 # Nudges are random, so they miss a few of the places that are sensitive to rounding.
 _UNEXPLAINED_SHARE = 0.1
+_MAX_NUDGED_IN_INT8 = 2**18
+_Reference = Callable[[Sequence[Any], float], Arrays]
 
 
-def checked_engine(region: Region, precision: str) -> tuple[Engine, bool]:
-    """The engine, and whether any inputs were found to check it on. Raises `MismatchError`."""
-    program = Program(region)
-    runs = _runs_on_xla(program, precision)
-    first = start(lambda: next(runs))  # on another core, while OpenVINO compiles
-    engine = Engine(region, precision, program)
-    run: _Sample | None = first.result()
-    was_compared = False
-    while run:
-        if (actual := engine.outputs(run.inputs)) is not None:  # or XLA would recompute the call
-            _compare(run.outputs, actual, precision, run.nudged)
+class SelfCheck:
+    def __init__(self, program: Program, precision: str) -> None:
+        self._program, self._precision = program, precision
+        self._reference: Future[_Reference] | None = None
+
+    def start(self, roundings: Mapping[Node, Sequence[Rounding]]) -> None:
+        """Have XLA compile on another core, if it has not yet. It rounds as the engine will."""
+        if self._reference is None:
+            if computes_in_bfloat16(self._program.graph.nodes):
+                self._precision = "bf16"
+            elif self._precision == "int8" and not roundings:
+                self._precision = "f32"
+            self._reference = start(lambda: self._program.compile_quickly(roundings))
+
+    def compare(self, engine: Callable[[Arrays], Arrays | None]) -> bool:
+        """Whether any inputs were found to check it on. Raises `MismatchError`."""
+        assert self._reference
+        program, reference, was_compared = self._program, self._reference.result(), False
+        inputs_left = samples(program.graph, program.graph.inputs, _RECIPES)
+        while (inputs := apart(lambda: next(inputs_left, None))) is not None:
+            if (actual := engine(inputs)) is None:  # XLA would recompute the call.
+                continue
+            arguments = [*program.frozen.values(), *inputs]
+            expected = apart(partial(reference, arguments, 1.0))
+            nudged = _nudged_runs(reference, arguments, self._precision)
+            _compare(expected, actual, self._precision, nudged)
             was_compared = True
-            if is_telling(run.outputs):
+            if is_telling(expected):
                 break
-        run = apart(lambda: next(runs, None))
-    return engine, was_compared
-
-
-class _Sample(NamedTuple):
-    inputs: Arrays
-    outputs: Arrays
-    nudged: Iterator[Arrays]
-
-
-def _runs_on_xla(program: Program, precision: str) -> Iterator[_Sample]:
-    reference = program.compile_quickly()
-    for inputs in samples(program.graph, program.inputs, _RECIPES):
-        arguments = [*program.frozen.values(), *inputs]
-        yield _Sample(inputs, reference(arguments), _nudged_runs(reference, arguments, precision))
+        return was_compared
 
 
 def _compare(expected: Arrays, actual: Arrays, precision: str, nudged: Iterator[Arrays]) -> None:
@@ -97,9 +104,7 @@ def _gaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
         return np.where(same, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
 
 
-def _nudged_runs(
-    reference: Callable[[Sequence[Any]], Arrays], arguments: Arrays, precision: str
-) -> Iterator[Arrays]:
+def _nudged_runs(reference: _Reference, arguments: Arrays, precision: str) -> Iterator[Arrays]:
     """XLA's results with every float moved a little, each way, since a step lies on one side."""
 
     def run(seed: int, size: float) -> Arrays:
@@ -111,6 +116,9 @@ def _nudged_runs(
                 moved = np.asarray(x * factors).astype(x.dtype)
             return np.where(np.isfinite(moved), moved, x)
 
-        return apart(lambda: reference([nudged(x) if is_inexact(x) else x for x in arguments]))
+        # In int8 it is the rounding of each layer's input that can go either way.
+        most = _MAX_NUDGED_IN_INT8 if precision == "int8" else math.inf
+        moved = [nudged(x) if is_inexact(x) and x.size <= most else x for x in arguments]
+        return apart(lambda: reference(moved, 1 + size / (1 + seed)))
 
     return (run(seed, sign * _NUDGE[precision]) for seed in (0, 1) for sign in (1, -1))

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import weights
 from .library import op, passes
-from .rules.tensors import CONVOLUTIONS, is_constant, is_inline
+from .rules.tensors import CONVOLUTIONS, is_constant, is_hidden, is_inline, is_int8_weight
 
 _LARGE_SHIFT = 1024
 _SHIFTS = ("Add", "Subtract")
 _EPILOGUE = (*_SHIFTS, "Multiply", "Maximum", "Minimum")
-_ACTIVATIONS = ("Clamp", "Gelu", "HSwish", "Relu", "Swish", "Tanh")
+ACTIVATIONS = ("Clamp", "Gelu", "HSwish", "Relu", "Swish", "Tanh")
 _COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual")
 _SUMS = (*CONVOLUTIONS, "MatMul", "ReduceSum")
 _EXPOSING = frozenset(
@@ -79,9 +80,13 @@ def _feed_from_inputs(
         source = port.get_source_output().get_node()
         value = source.data
         is_scalar = value.size == 1
-        key = (value.shape, value.dtype, value.tobytes()) if is_scalar else source.get_instance_id()
+        key = source.get_instance_id()
+        if is_scalar:
+            # With its neighbours, or one over a length would meet another scalar by chance.
+            kinds = [x.get_node().get_type_name() for x in port.get_node().input_values()]
+            key = value.shape, value.dtype, value.tobytes(), *kinds
         if key not in arrays:
-            arrays[key] = value.copy()
+            arrays[key] = weights.interned(value)
         run = key, depths[port.get_node().get_instance_id()] if is_scalar else 0
         uses[run] += 1
         if (slot := (key, uses[run])) not in inputs:
@@ -126,9 +131,7 @@ def _shows_rounding(node: Any) -> bool:
 def _readers(node: Any) -> list[Any]:
     """Those that may continue its epilogue."""
     ports = node.output(0).get_target_inputs()
-    return [
-        port for port in ports if port.get_node().get_type_name() in (*_EPILOGUE, *_ACTIVATIONS)
-    ]
+    return [port for port in ports if port.get_node().get_type_name() in (*_EPILOGUE, *ACTIVATIONS)]
 
 
 def _channel_axis(node: Any, channel_axes: dict[int, int]) -> int | None:
@@ -137,18 +140,19 @@ def _channel_axis(node: Any, channel_axes: dict[int, int]) -> int | None:
     if kind in CONVOLUTIONS:
         return 1
     if kind == "MatMul":
-        return len(node.shape) - 1 if is_constant(node.input_value(1)) else None
-    if kind not in (*_EPILOGUE, *_ACTIVATIONS):
+        is_dense = is_constant(node.input_value(1)) or is_int8_weight(node.input_value(1))
+        return len(node.shape) - 1 if is_dense else None
+    if kind not in (*_EPILOGUE, *ACTIVATIONS):
         return None
     port = _computed_port(node)
     x = port.get_source_output()
     axis = channel_axes.get(x.get_node().get_instance_id())
     if axis is None or len(x.get_target_inputs()) > 1 or x.shape != node.shape:
         return None
-    if kind in _ACTIVATIONS:
+    if kind in ACTIVATIONS:
         return axis
     other = node.input_value(1 - port.get_index())
-    if not is_constant(other) or (kind == "Subtract" and port.get_index() == 1):
+    if not is_constant(other) or is_hidden(other) or (kind == "Subtract" and port.get_index() == 1):
         return None
     value = other.get_node().data
     per_channel = value.ndim == len(node.shape) and value.size == value.shape[axis]

@@ -13,7 +13,8 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._jax.types import Value, shape_of, variables
 from jaxgraph._primitives import IDENTITIES
 
-from .rules import RULES, EngineRule, functions
+from .caches import axis_read_apart
+from .rules import RULES, EngineRule, functions, linear
 
 # The kernels are exact to a share of their largest result, not of each. These operations would
 # magnify the error of the smallest, and those after them pass it on.
@@ -45,7 +46,8 @@ class Fusions:
             is_magnified = not magnified.isdisjoint(node.outputs)
             step = Operation(node, RULES[node.op], node.inputs, node.params)
             if not self._index.is_constant(node):
-                step = self._no_bound(node) or (not is_magnified and self._kernel(node)) or step
+                exact = self._no_bound(node) or self._with_update(node)
+                step = exact or (not is_magnified and self._kernel(node)) or step
             steps.append(step)
             needed.update(variables(step.inputs))
             passes_on = is_magnified and (node.op in _SCALING or step.rule.kinds is None)
@@ -107,6 +109,17 @@ class Fusions:
             x = self._beside(node, -np.inf if node.op == "max" else np.inf)
             if x is not None and shape_of(x) == shape_of(node.outputs[0]):
                 return Operation(node, RULES["copy"], (x,), {})
+        return None
+
+    def _with_update(self, node: Node) -> Operation | None:
+        """A matmul with an input that has just been written to, which would copy that input."""
+        for side, value in enumerate(node.inputs) if node.op == "dot_general" else ():
+            write = self._made_by(value, "dynamic_update_slice")
+            if write and (axis := axis_read_apart(self._graph, write)) is not None:
+                cache, update, *starts = write.inputs
+                inputs = (node.inputs[1 - side], cache, update, starts[axis])
+                params = {**node.params, "cache_side": side, "cache_axis": axis}
+                return Operation(node, linear.DOT_WITH_UPDATE, inputs, params)
         return None
 
     def _made_by(self, value: Value | None, *ops: str) -> Node | None:

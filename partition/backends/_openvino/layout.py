@@ -6,6 +6,7 @@ taking in the bias, norm and activation that follow it.
 """
 
 import math
+from collections.abc import Callable
 
 from jaxgraph._core import Node
 from jaxgraph._primitives import reordered_params
@@ -32,6 +33,14 @@ def build_under_transposes(
     site.shape = tuple(site.shape[order.index(axis)] for axis in range(len(order)))
     result = rule.build(site, *(untranspose(x, order) if shape_of(x) else x for x in operands))
     return transpose(result, order) if shape_of(result) else result
+
+
+def under_transpose(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """Apply an elementwise function, before the transpose that makes `x` if there is one."""
+    if (found := as_transpose(x)) is None:
+        return function(x, *others)
+    stored, order = found
+    return transpose(function(stored, *(untranspose(other, order) for other in others)), order)
 
 
 def _shared_order(site: Site, operands: list[Tensor]) -> list[int] | None:

@@ -1,5 +1,6 @@
-"""The one place that imports OpenVINO."""
+"""The one place that imports OpenVINO and NNCF."""
 
+import importlib
 import os
 from typing import Any, TypeAlias
 
@@ -19,4 +20,12 @@ except ModuleNotFoundError as error:
 # A value in the engine's graph: an `ov.Output`, or an `ov.Node` with one output.
 Tensor: TypeAlias = Any
 
-__all__ = ["Tensor", "op", "ov", "passes"]
+
+def import_nncf() -> Any:
+    """It takes seconds to import, and only a calibration needs it."""
+    # It obeys OpenVINO's switch, and with its own it does not call the sender at all.
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = os.environ["NNCF_CI"] = "1"
+    return importlib.import_module("nncf")
+
+
+__all__ = ["Tensor", "import_nncf", "op", "ov", "passes"]

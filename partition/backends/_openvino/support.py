@@ -1,5 +1,6 @@
 """Which nodes the engine can run."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._jax.interpreter import evaluate
-from jaxgraph._jax.subjaxprs import bodies_of, is_checkpoint, primal_of
+from jaxgraph._jax.subjaxprs import bodies_of, equations, is_checkpoint, primal_of
 
 from ... import Decline
 from .rules import RULES
@@ -31,6 +32,17 @@ ENGINE_TYPES: dict[Any, Any] = {
 def select(node: Node) -> bool | Decline:
     obstacle = _obstacle(node)
     return Decline(obstacle) if obstacle else True
+
+
+def computes_in_bfloat16(nodes: Iterable[Node]) -> bool:
+    """Whether any of them rounds to it. Moving and widening such numbers is exact."""
+    return any(
+        getattr(eqn.outvars[0].aval, "dtype", None) == jnp.bfloat16
+        for node in nodes
+        for eqn in equations(node.eqn)
+        if (rule := RULES.get(eqn.primitive.name))
+        and (rule.kinds or eqn.primitive.name == "convert_element_type")
+    )
 
 
 def without_wrappers(graph: Graph) -> Graph:
@@ -64,7 +76,10 @@ def _obstacle(node: Node) -> str | None:
     rule = RULES[node.op]
     avals: list[Any] = [value.aval for value in node.inputs or node.outputs]
     dtype = avals[-1 if node.op == "select_n" else 0].dtype
-    if rule.kinds is not None and (ENGINE_TYPES[dtype] != dtype or dtype.kind not in rule.kinds):
+    held = ENGINE_TYPES[dtype]
+    if rule.kinds is not None and (
+        dtype not in (held, jnp.bfloat16) or held.kind not in rule.kinds
+    ):
         return f"the engine does not compute it exactly in {dtype}"
     return rule.obstacle(node) if rule.obstacle else None
 

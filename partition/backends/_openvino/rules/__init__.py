@@ -13,4 +13,4 @@ RULES: dict[str, EngineRule] = {
     **shapes.RULES,
 }
 
-__all__ = ["RULES", "EngineRule", "Site", "functions"]
+__all__ = ["RULES", "EngineRule", "Site", "functions", "linear"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -135,10 +136,17 @@ def _convert(site: Site, x: Tensor) -> Tensor:
     return op.convert(x, site.dtype)
 
 
+def round_to_bfloat16(x: Tensor) -> Tensor:
+    """By Veltkamp's splitting, since the engine drops a conversion that a later one undoes."""
+    scaled = op.multiply(x, scalar_like(x, 2**16 + 1))
+    rounded = op.subtract(scaled, op.subtract(scaled, x))
+    return op.select(op.less(op.abs(x), scalar_like(x, 2.0**110)), rounded, x)
+
+
 def _conversion_obstacle(node: Node) -> str | None:
     source: Any = node.inputs[0].aval
     target = np.dtype(node.params["new_dtype"])
-    if target == source.dtype or target in (np.float32, np.int32, np.bool_):
+    if target == source.dtype or target in (np.float32, jnp.bfloat16, np.int32, np.bool_):
         return None
     return f"the engine does not round to {target} (for speed, use precision='bf16' on float32)"
 

@@ -3,16 +3,20 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgraph._core import Node
 
 from ..library import Tensor, op
+from .cached import dot_with_cache, dot_with_update
 from .rule import EngineRule, Site
 from .tensors import (
     BF16_MAX,
+    as_transpose,
     cut,
+    is_constant,
     pad,
     reshape,
     reverse,
@@ -23,27 +27,32 @@ from .tensors import (
 )
 
 
-def _dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
+def _dot_general(site: Site, x: Tensor, y: Tensor, cache_side: int | None = None) -> Tensor:
     summed, batch = site.params["dimension_numbers"]
-    if not _better_swapped(site, x, y):
-        return _matmul(x, y, summed, batch)
-    y_end = len(shape_of(y)) - len(summed[1])
-    order = [*range(len(batch[0])), *range(y_end, len(site.shape)), *range(len(batch[0]), y_end)]
-    return transpose(_matmul(y, x, summed[::-1], batch[::-1]), order)
+    cache_side = site.cache_side if cache_side is None else cache_side
+    is_swapped = _better_swapped(site, x, y) if cache_side is None else cache_side == 0
+    if is_swapped:
+        x, y, summed, batch = y, x, summed[::-1], batch[::-1]
+    result = None if cache_side is None else dot_with_cache(x, y, summed, batch)
+    if result is None:
+        result = _matmul(site, x, y, summed, batch)
+    x_end, shared = len(shape_of(x)) - len(summed[0]), len(batch[0])
+    order = [*range(shared), *range(x_end, len(site.shape)), *range(shared, x_end)]
+    return transpose(result, order) if is_swapped else result
 
 
 def _better_swapped(site: Site, x: Tensor, y: Tensor) -> bool:
     """The engine packs only weights on the right, and fuses attention only as scores @ values."""
-    x_is_weight, y_is_weight = (known is not None for known in site.constants)
+    x_is_weight, y_is_weight = (known is not None for known in site.constants[:2])
     if x_is_weight or y_is_weight:
         return x_is_weight
     (x_summed, y_summed), _ = site.params["dimension_numbers"]
     return len(shape_of(y)) - 1 in y_summed and len(shape_of(x)) - 1 not in x_summed
 
 
-def _matmul(x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
+def _matmul(site: Site, x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
     (x_summed, y_summed), (x_batch, y_batch) = summed, batch_axes
-    x_shape, y_shape = shape_of(x), shape_of(y)
+    x_shape, y_shape = shape_of(x), site.weights_shape or shape_of(y)
     x_free = [a for a in range(len(x_shape)) if a not in (*x_summed, *x_batch)]
     y_free = [a for a in range(len(y_shape)) if a not in (*y_summed, *y_batch)]
     batch = [x_shape[axis] for axis in x_batch]
@@ -53,16 +62,22 @@ def _matmul(x: Tensor, y: Tensor, summed: Any, batch_axes: Any) -> Tensor:
     depth = math.prod(x_shape[axis] for axis in x_summed)
     columns = math.prod(y_shape[axis] for axis in y_free)
     x = reshape(transpose(x, [*x_batch, *x_free, *x_summed]), [*batch, *rows, depth])
-    y = reshape(transpose(y, [*y_batch, *y_summed, *y_free]), [*batch, depth, columns])
+    is_transposed = bool(site.weights_shape)
+    if not is_transposed:
+        y = reshape(transpose(y, [*y_batch, *y_summed, *y_free]), [*batch, depth, columns])
+        # Folding this transpose would copy the weights.
+        if not batch and (found := as_transpose(y)) and is_constant(found[0]):
+            y, is_transposed = found[0], True
     shape = [*batch, *(x_shape[axis] for axis in x_free), *(y_shape[axis] for axis in y_free)]
-    return reshape(op.matmul(x, y, False, False), shape)
+    return reshape(op.matmul(x, y, False, is_transposed), shape)
 
 
 def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Tensor:
     params = site.params
     x_order, kernel_order, out_order = params["dimension_numbers"]
-    x, kernel = transpose(x, x_order), transpose(kernel, kernel_order)
-    if (groups := params["feature_group_count"]) > 1:
+    x = transpose(x, x_order)
+    kernel = kernel if site.weights_shape else transpose(kernel, kernel_order)
+    if (groups := params["feature_group_count"]) > 1 and not site.weights_shape:
         features, *rest = shape_of(kernel)
         kernel = reshape(kernel, [groups, features // groups, *rest])
     spreads = any(factor > 1 for factor in params["lhs_dilation"])
@@ -110,8 +125,8 @@ def _transposed(x: Tensor, kernel: Tensor, params: Any) -> Tensor:
 
 def _matmul_obstacle(node: Node) -> str | None:
     types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
-    if any(aval.dtype != np.float32 for aval in types):
-        return "the engine multiplies only float32"
+    if any(aval.dtype not in (np.float32, jnp.bfloat16) for aval in types):
+        return "the engine multiplies only float32 and bfloat16"
     if isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "it asks for a particular dot algorithm"
     return None
@@ -125,6 +140,7 @@ def _convolution_obstacle(node: Node) -> str | None:
     return _matmul_obstacle(node)
 
 
+DOT_WITH_UPDATE = dot_with_update(_dot_general)
 RULES = {
     "dot_general": EngineRule(_dot_general, obstacle=_matmul_obstacle),
     "conv_general_dilated": EngineRule(_convolution, obstacle=_convolution_obstacle),

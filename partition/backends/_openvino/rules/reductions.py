@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgraph._core import Node
+from jaxgraph._jax.types import is_float
 
 from ..library import Tensor, op
 from .rule import EngineRule, Site
@@ -68,7 +69,7 @@ def _reduce_max(site: Site, x: Tensor) -> Tensor:
 
 def _cumsum_obstacle(node: Node) -> str | None:
     operand: Any = node.inputs[0].aval
-    if operand.dtype.kind == "f" and operand.shape[node.params["axis"]] > 2 * _MAX_RUN:
+    if is_float(node.inputs[0]) and operand.shape[node.params["axis"]] > 2 * _MAX_RUN:
         return f"the engine's running sum drifts beyond {2 * _MAX_RUN} numbers"
     return None
 

@@ -1,6 +1,6 @@
 """What a rule is, and what it is told."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,13 @@ class Site:
     # Sends a call to XLA if this tensor is not finite.
     watch: Callable[[Tensor], None]
     precision: str
+    # What rules have built that others in the region may use again.
+    shared: dict[Hashable, Any]
+    # Which operand of a matmul, if any, is a large input that must not be copied.
+    cache_side: int | None = None
+    # For a layer in int8, its frozen operand. That is laid out for the engine already, so this is
+    # the shape that it has in JAX.
+    weights_shape: tuple[int, ...] | None = None
 
     def require(self, condition: Tensor) -> None:
         """Send a call to XLA unless the condition holds everywhere."""

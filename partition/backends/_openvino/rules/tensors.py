@@ -14,7 +14,7 @@ CONVOLUTIONS = (
     *("Convolution", "GroupConvolution"),
     *("ConvolutionBackpropData", "GroupConvolutionBackpropData"),
 )
-_INLINE = "jaxgraph_inline"
+_INLINE, _HIDDEN = "jaxgraph_inline", "jaxgraph_hidden"
 
 
 def shape_of(x: Tensor) -> tuple[int, ...]:
@@ -40,12 +40,32 @@ def inline(value: ArrayLike) -> Tensor:
     return tensor
 
 
+def hidden(value: ArrayLike) -> Tensor:
+    """A constant that `hide_constants` hides even where it could be part of an epilogue."""
+    tensor = constant(value, np.float32)
+    tensor.get_rt_info()[_HIDDEN] = ""
+    return tensor
+
+
+def is_hidden(x: Tensor) -> bool:
+    return _HIDDEN in node_of(x).get_rt_info()
+
+
 def is_inline(x: Tensor) -> bool:
     return _INLINE in node_of(x).get_rt_info()
 
 
 def is_constant(x: Tensor) -> bool:
     return bool(node_of(x).get_type_name() == "Constant")
+
+
+def is_int8_weight(x: Tensor) -> bool:
+    """Whether it is integers times their scales, as `int8_ops` spells them."""
+    node = node_of(x)
+    if node.get_type_name() != "Multiply" or not is_inline(node.input_value(1)):
+        return False
+    widened = node.input_value(0).get_node()
+    return widened.get_type_name() == "Convert" and is_constant(widened.input_value(0))
 
 
 def fence(x: Tensor) -> Tensor:
