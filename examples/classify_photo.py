@@ -6,16 +6,16 @@ import functools
 import jax
 import numpy as np
 import skimage.data
-from PIL import Image, ImageOps
+from PIL import Image
 
 import jaxgraph as jg
-from examples.pretrained import resnet
+from examples.pretrained import resnet, samples
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", help="by default, the cat that ships with scikit-image")
-    parser.add_argument("--precision", choices=["f32", "bf16"], default="f32")
+    parser.add_argument("--precision", choices=["f32", "bf16", "int8"], default="f32")
     arguments = parser.parse_args()
     try:
         photo = (
@@ -23,12 +23,15 @@ def main() -> None:
         )
     except OSError as error:
         parser.error(f"{error}. Give the path of a JPEG or PNG file.")
-    square = ImageOps.fit(ImageOps.exif_transpose(photo).convert("RGB"), (224, 224))
-    images = resnet.normalise(np.asarray(square)[None])
+    images = samples.as_input(photo)
 
     print("Loading and compiling ResNet-50 (a 100 MB download the first time) ...", flush=True)
     model = functools.partial(resnet.resnet50, resnet.load_params())
-    fast = jax.jit(jg.optimize_for(model, "openvino", precision=arguments.precision))
+    data = samples.photos(samples.CALIBRATION_PHOTOS) if arguments.precision == "int8" else None
+    optimized = jg.optimize_for(model, "openvino", precision=arguments.precision, calibration=data)
+    for note in optimized.graph(images).notes:
+        print(note)
+    fast = jax.jit(optimized)
 
     probabilities, labels = np.asarray(jax.nn.softmax(fast(images)[0])), resnet.load_labels()
     for index in np.argsort(-probabilities)[:5]:

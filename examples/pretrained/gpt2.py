@@ -1,5 +1,6 @@
 """OpenAI's GPT-2 and its distilled version, written the plain way."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 DISTILLED = "distilbert/distilgpt2"
+ORIGINAL = "openai-community/gpt2"
 HEAD_WIDTH = 64
 
 
@@ -22,6 +24,47 @@ def gpt2(params: Any, ids: jax.Array) -> jax.Array:
         x += _dense(p["out"], mixed.reshape(x.shape))
         x += _dense(p["down"], jax.nn.gelu(_dense(p["up"], _layer_norm(p["norm2"], x))))
     return _layer_norm(params["norm"], x) @ params["words"].T
+
+
+def empty_cache(params: Any, batch: int, length: int) -> Any:
+    """Room for each layer's keys and values."""
+    shape = (batch, params["words"].shape[1] // HEAD_WIDTH, length, HEAD_WIDTH)
+    return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in params["layers"]]
+
+
+def extend(params: Any, cache: Any, ids: jax.Array, start: Any) -> tuple[Any, jax.Array]:
+    """Read `ids`, from position `start`. Returns the cache and the next token's logits."""
+    batch, length = ids.shape
+    positions = start + jnp.arange(length)
+    x = params["words"][ids] + params["positions"][positions]
+    updated = []
+    for p, (keys, values) in zip(params["layers"], cache, strict=True):
+        qkv = jnp.split(_dense(p["qkv"], _layer_norm(p["norm1"], x)), 3, axis=-1)
+        q, k, v = (part.reshape(batch, length, -1, HEAD_WIDTH).swapaxes(1, 2) for part in qkv)
+        keys = lax.dynamic_update_slice_in_dim(keys, k, start, axis=2)
+        values = lax.dynamic_update_slice_in_dim(values, v, start, axis=2)
+        updated.append((keys, values))
+        scores = jnp.einsum("bhqd,bhkd->bhqk", q, keys) / HEAD_WIDTH**0.5
+        scores = jnp.where(jnp.arange(keys.shape[2]) <= positions[:, None], scores, -1e9)
+        mixed = jnp.einsum("bhqk,bhkd->bqhd", jax.nn.softmax(scores), values)
+        x += _dense(p["out"], mixed.reshape(x.shape))
+        x += _dense(p["down"], jax.nn.gelu(_dense(p["up"], _layer_norm(p["norm2"], x))))
+    return updated, _layer_norm(params["norm"], x[:, -1]) @ params["words"].T
+
+
+def generate(params: Any, prompt: jax.Array, count: int) -> jax.Array:
+    """The `count` tokens after the prompt, each the likeliest, with shape (batch, count)."""
+    batch, length = prompt.shape
+
+    def step(state: Any, position: jax.Array) -> Any:
+        cache, token = state
+        cache, logits = extend(params, cache, token[:, None], position)
+        return (cache, logits.argmax(-1)), token
+
+    cache, logits = extend(params, empty_cache(params, batch, length + count), prompt, 0)
+    positions = length + jnp.arange(count - 1)
+    (_, last), earlier = lax.scan(step, (cache, logits.argmax(-1)), positions)
+    return jnp.concatenate([earlier, last[None]]).T
 
 
 def _dense(p: Any, x: jax.Array) -> jax.Array:
@@ -61,5 +104,12 @@ def load_params(repo: str = DISTILLED) -> Any:
 
 
 def tokenize(text: str, repo: str = DISTILLED) -> list[int]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json")).compile()
-    return list(tokenizer.encode(text).ids)
+    return list(_tokenizer(repo).encode(text).ids)
+
+
+def detokenize(ids: Sequence[int], repo: str = DISTILLED) -> str:
+    return _tokenizer(repo).decode(list(ids))
+
+
+def _tokenizer(repo: str) -> Any:
+    return Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json")).compile()
