@@ -10,7 +10,7 @@ from types import CodeType
 from typing import TypeAlias
 
 from jaxgraph._attrs import is_attr_scope
-from jaxgraph._jax.names import Callers, Frame, callers_of, scopes_of
+from jaxgraph._jax.names import REPEATED, Callers, Frame, callers_of, scopes_of
 from jaxgraph._jax.subjaxprs import is_checkpoint
 
 from .tree import NestedNode, NodeTree
@@ -18,9 +18,8 @@ from .weights import Steps
 
 _Parents: TypeAlias = dict[NestedNode, NestedNode | None]
 
-_RECOMPUTED = "rematted_computation"
 # Equinox names only a layer's class, and einsum opens a scope with its subscripts.
-_UNTELLING = re.compile(rf"{_RECOMPUTED}|eqx\.nn\..*|[\w. ]*(,[\w., ]*(->[\w. ]*)?|->[\w. ]*)")
+_UNTELLING = re.compile(rf"{REPEATED}|eqx\.nn\..*|[\w. ]*(,[\w., ]*(->[\w. ]*)?|->[\w. ]*)")
 
 
 def whole_callers(tree: NodeTree) -> tuple[dict[NestedNode, Callers], _Parents]:
@@ -88,7 +87,7 @@ def whole_scopes(parents: _Parents) -> tuple[dict[NestedNode, Steps], set[Nested
     recomputed = set()
     for nested in _parents_first(parents):
         own, parent = scopes_of(nested.node.eqn), parents[nested]
-        if _RECOMPUTED in own or parent in recomputed:
+        if REPEATED in own or parent in recomputed:
             recomputed.add(nested)
         names = tuple(x for x in own if not (is_attr_scope(x) or _UNTELLING.fullmatch(x)))
         found[nested] = (*found[parent], *names) if parent else names

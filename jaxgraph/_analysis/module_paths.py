@@ -68,7 +68,9 @@ def module_paths(
         known = (x.code in outside or (x.is_module and nested in instances) for x in frames)
         start = max((depth + 1 for depth, is_known in enumerate(known) if is_known), default=0)
         # Plain code always names its function.
-        tails[nested] = _Tail(modules, frames, start if modules else min(start, len(frames) - 1))
+        start = start if modules else min(start, len(frames) - 1)
+        line = "" if modules else frames[-1].source if frames else nested.node.source
+        tails[nested] = _Tail(modules, frames, start, line)
     paths = _named(set(tails.values()))
     return {nested: paths[tail] for nested, tail in tails.items()}
 
@@ -78,6 +80,7 @@ class _Tail(NamedTuple):
     frames: tuple[Frame, ...]
     start: int
     """The first of the frames that lies within the modules."""
+    line: str
 
     def calls(self) -> Iterator[tuple[Hashable, str, str]]:
         """For each function: a key for its calls from one caller, its name, and the line."""
@@ -98,6 +101,5 @@ def _named(tails: set[_Tail]) -> dict[_Tail, ModulePath]:
     paths = {}
     for tail, found in calls.items():
         names = tuple(f"{x} (line {n})" if n and len(lines[key]) > 1 else x for key, x, n in found)
-        source = tail.frames[-1].source if tail.frames and not tail.modules else ""
-        paths[tail] = ModulePath(tail.modules, names, source and short(source), tail.frames)
+        paths[tail] = ModulePath(tail.modules, names, tail.line and short(tail.line), tail.frames)
     return paths

@@ -33,7 +33,7 @@ class Arrangement:
         ):
             return list(body)
         arranged: list[NestedNode] = []
-        for is_update, group in itertools.groupby(body, lambda x: x.phase == "update"):
+        for is_update, group in itertools.groupby(_update_last(body), lambda x: x.phase == "update"):
             run = list(group)
             if not is_update and any(x.phase == "backward" for x in run):
                 self._mark_phases(run)
@@ -104,6 +104,19 @@ class Arrangement:
                     names = path.modules or path.functions[-1:] * (not path.line)
                     self.scopes[inner] = ("update", *(names if isinstance(key, bool) else key))
                 yield nested
+
+
+def _update_last(body: Sequence[NestedNode]) -> list[NestedNode]:
+    """A pass may have put parts of the backward pass off until the update needs them."""
+    needed: set[Var] = set()
+    early, late = [], []
+    for nested in reversed(body):
+        if nested.phase == "update" and needed.isdisjoint(nested.node.outputs):
+            late.append(nested)
+        else:
+            early.append(nested)
+            needed.update(variables(nested.node.inputs))
+    return [*reversed(early), *reversed(late)]
 
 
 def _layers_of_weights(tree: NodeTree, paths: Mapping[NestedNode, ModulePath]) -> dict[Var, Steps]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from jaxgraph._analysis import index
 from jaxgraph._analysis.module_paths import ModulePath, module_paths
@@ -18,13 +19,13 @@ from jaxgraph._core.listing import title_of, type_of
 from jaxgraph._display import clip, html_text, printable
 from jaxgraph._jax.source import short
 from jaxgraph._jax.subjaxprs import CALL
-from jaxgraph._jax.types import is_ref, shape_of, variables
+from jaxgraph._jax.types import dtype_of, is_ref, shape_of, variables
 from jaxgraph._primitives import Fate, axis_map
 from jaxgraph._transform.examined import Examined
 
 from .ranking import Culprit
 from .stepping import LOOPS, operands_at, row_of, run_plain
-from .tags import can_be_nan
+from .tags import can_be_nan, is_finite
 from .traps import Trap
 
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
@@ -80,7 +81,9 @@ def describe(examined: Examined, tree: NodeTree, located: Located) -> Finding:
     nested = tree.nodes[origin - len(sources)]
     node, loops = nested.node, [x for x in nested.enclosing() if x.node.op in LOOPS]
     operands = located.operands or operands_at(tree, examined.arrays, nested, located.iterations)
-    result, place = _bad_result(nested, operands, located)
+    bad = _bad_result(nested, operands, located)
+    result, kind = np.asarray(bad), jax.typeof(bad).str_short(short_dtypes=True)
+    place = _unravel(located.place, result.shape)
     path = module_paths(tree, examined.closed_over)[nested]
     found = Finding(
         node=node,
@@ -88,11 +91,11 @@ def describe(examined: Examined, tree: NodeTree, located: Located) -> Finding:
         phase=nested.phase,
         iterations=tuple(map(row_of, loops, located.iterations)),
         index=place,
-        value=np.asarray(result[place])[()],
+        value=result[place],
         operands=tuple(_parts(node, operands, place)),
         output=output,
     )
-    where = f" at index {place} of {_type(result)}" if place else ""
+    where = f" at index {place} of {kind}" if place else ""
     phase = f", in {_PHASES[nested.phase]}" * tree.has_backward
     lines = [
         f"{title_of(node)} at {short(node.source)} gives {_name(found.value)}{where}, "
@@ -142,7 +145,7 @@ def _came_in(
         array, name = examined.arrays[position], examined.input_names()[position]
         subject = f"The argument {name}"
     place = _unravel(located.place, shape_of(value))
-    number = np.asarray(array[place] if shape_of(value) or is_ref(value) else array)[()]
+    number = np.asarray(array[...] if is_ref(value) else array, dtype_of(value))[place]
     where = f" at index {place} of {type_of(value)}" if place else ""
     lines = [f"{subject} already holds {_name(number)}{where}, which reaches {output}."]
     reader = next(iter(index(graph).live_users(value)), None)
@@ -173,16 +176,13 @@ def _surroundings(
             yield f"  near:      {'/'.join(weight)}"
 
 
-def _bad_result(
-    nested: NestedNode, operands: list[Any], located: Located
-) -> tuple[Any, tuple[int, ...]]:
-    """The result that has such a number at the place, and the index there."""
-    is_wanted = jnp.isinf if located.culprit.is_infinity else jnp.isnan
+def _bad_result(nested: NestedNode, operands: list[Any], located: Located) -> Any:
+    """The result that has such a number at the place."""
+    is_wanted = np.isinf if located.culprit.is_infinity else np.isnan
     # A loop is the origin of a constant that it is given.
     arrays = [*run_plain(nested, operands), *operands]
-    candidates = [x for x in arrays if can_be_nan(x) and x.size > located.place]
-    result = next((x for x in candidates if is_wanted(x.ravel()[located.place])), candidates[0])
-    return result, _unravel(located.place, result.shape)
+    fitting = [x for x in arrays if can_be_nan(x) and x.size > located.place]
+    return next((x for x in fitting if is_wanted(np.asarray(x).flat[located.place])), fitting[0])
 
 
 def _unravel(place: int, shape: Sequence[int]) -> tuple[int, ...]:
@@ -205,7 +205,7 @@ def _parts(node: Node, operands: Sequence[Any], place: tuple[int, ...]) -> Itera
             else slice(None)
             for use in uses
         )
-        yield np.array(x[picks])[()]
+        yield np.array(np.asarray(x[...] if isinstance(x, jax.Ref) else x)[picks])[()]
 
 
 def _summary(part: Any) -> str:
@@ -234,6 +234,8 @@ def _advice(
         )
     elif node.op == "shard_map":
         yield "find_nan does not look inside a shard_map. Try it on one device's part."
+    elif any(isinstance(x, Literal) and not is_finite(x.val) for x in node.inputs):
+        yield "The code writes a number here that is not finite."
     elif node.op == "gather":
         yield "An index is out of range, and the lookup fills its place. Check the indices."
     elif has_infinity and np.isnan(found.value):
@@ -269,7 +271,3 @@ def _code(node: Node) -> list[str]:
 
 def _name(number: Any) -> str:
     return "NaN" if np.isnan(number) else str(number)
-
-
-def _type(array: Any) -> str:
-    return str(jax.typeof(array).str_short(short_dtypes=True))

@@ -31,7 +31,7 @@ def find_nan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Finding | 
     >>> found.node.op, found.index
     ('sqrt', (1,))
     """
-    examined = examine(fn, args, kwargs)
+    examined = examine(fn, args, kwargs, reads_refs=True)
     if not examined.is_concrete:
         raise GraphError(
             f"jg.find_nan at {short(current_line())} needs the arguments' values, and has only "

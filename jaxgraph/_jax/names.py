@@ -11,8 +11,11 @@ from jax.extend.source_info_util import SourceInfo
 from .source import is_library, is_machinery, starts_trace
 from .subjaxprs import CALL
 
+REPEATED = "rematted_computation"
+"""The scope of forward nodes that run again in a backward pass."""
 # These only run other transformations.
 _OPTAX_WRAPPERS = {
+    "_accumulation.py",
     "_combining.py",
     "_conditionality.py",
     "_inject.py",

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxgraph._analysis.memory import peak, temporary_bytes
 from jaxgraph._analysis.module_paths import ModulePath
 from jaxgraph._analysis.tree import NestedNode, NodeTree
@@ -58,6 +60,10 @@ def describe_memory(graph: Graph, arrays: list[Any], platform: str, compiled: in
         f"Beside {arguments} of arguments, temporary memory peaks at an estimated {in_bytes(now)}"
     )
     text += "." if compiled is None else f"; XLA reserves {in_bytes(compiled)}."
+    if any(
+        len(x.devices()) > 1 for x in arrays if compiled is not None and isinstance(x, jax.Array)
+    ):
+        text += " The estimates are for all devices together, and XLA's figure is for each."
     if then >= now:
         return f"{text}\njg.optimize would save none of it."
     saving = f"an estimated {in_bytes(now - then)}, and leave {in_bytes(then)}"

@@ -11,12 +11,12 @@ from jax.extend.core import Literal
 
 from jaxgraph._analysis import index
 from jaxgraph._analysis.tree import NestedNode, NodeTree
+from jaxgraph._analysis.work import graph_flops
 from jaxgraph._core import Graph
 from jaxgraph._jax.control_flow import while_operands, with_bodies_run_by
 from jaxgraph._jax.interpreter import Values, rebind
 from jaxgraph._jax.subjaxprs import is_plain_cond
 from jaxgraph._jax.types import Value
-from jaxgraph._primitives import flops
 
 
 @dataclasses.dataclass
@@ -104,7 +104,7 @@ def _whole_number(value: Value | None) -> int | None:
 def _guess(nested: NestedNode) -> list[int]:
     if nested.node.op == "while":
         return [1, 1]
-    work = [sum(flops(x.node.eqn) for c in body for x in c.walk()) for body in nested.children]
+    work = [graph_flops(body) for body in nested.bodies]
     return [int(position == work.index(max(work))) for position in range(len(work))]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.source_info_util import NameStack
 
@@ -54,7 +55,9 @@ def measure(
     program, bound = _compile(examined, tree, platform)
 
     def run() -> float:
-        arrays = jax.block_until_ready(jax.device_put(examined.spare_arrays()))
+        spare = examined.spare_arrays()
+        arrays = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in spare]
+        jax.block_until_ready(arrays)
         start = time.perf_counter()
         with jax.profiler.TraceAnnotation(RUN):
             results = jax.block_until_ready(program(*bound, *arrays))

@@ -45,7 +45,7 @@ class Examined(NamedTuple):
     def platform(self) -> str:
         """That of the arguments, or else JAX's default."""
         arrays = self.arrays if self.is_concrete else []
-        placed = (x for x in arrays if getattr(x, "committed", False))
+        placed = (x for x in arrays if isinstance(x, jax.Array) and x.committed)
         return next((device.platform for x in placed for device in x.devices()), default_platform())
 
     def input_names(self) -> list[str]:
@@ -83,7 +83,10 @@ def copy_of(array: Any) -> Any:
     return jnp.copy(array) if isinstance(array, jax.Array) else array
 
 
-def examine(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Examined:
+def examine(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reads_refs: bool = False
+) -> Examined:
+    """With `reads_refs`, what the Refs among the arguments hold in the end is a result too."""
     check_callable(fn)
 
     def on_copies(*args: Any, **kwargs: Any) -> Any:
@@ -92,6 +95,7 @@ def examine(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         result = fn(*arguments[0], **arguments[1])
         given, after = set(map(id, leaves)), jax.tree.leaves_with_path(arguments)
         new = {argument_name(path): x for path, x in after if is_array(x) and id(x) not in given}
+        new |= {argument_name(path): x[...] for path, x in after if reads_refs and _is_ref(x)}
         return _WithUpdates(result, new) if new else result
 
     recording = record(on_copies, (args, kwargs))
@@ -104,6 +108,10 @@ def examine(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     own = {v: copy_of(x) if isinstance(x, jax.Ref) else x for v, x in graph._closed_over.items()}
     arrays = recording.templates[0].arrays_of((args, kwargs))
     return Examined(dataclasses.replace(graph, _closed_over=own), options, arrays, names, on_copies)
+
+
+def _is_ref(leaf: Any) -> bool:
+    return is_array(leaf) and isinstance(jax.typeof(leaf), jax.ref.AbstractRef)
 
 
 def _closed_over_names(fn: Any, graph: Graph) -> Iterator[tuple[Var, tuple[str, KeyPath]]]:

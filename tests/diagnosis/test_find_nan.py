@@ -195,6 +195,21 @@ def test_nothing_is_donated(outer, shift):
     np.testing.assert_array_equal(x, X)
 
 
+def test_what_is_written_to_a_ref_is_a_result():
+    def fn(ref):
+        ref[...] = jnp.sqrt(ref[...])  # fault
+
+    ref = jax.new_ref(jnp.array(X))
+    found_in(fn, ref, index=(2,), output="args[0]")
+    assert jg.profile(fn, ref).rows and (ref[...] == X).all()
+
+
+def test_explicitly_sharded_arrays():
+    with jax.set_mesh(jax.make_mesh((4,), ("i",))):
+        x = jax.device_put(X, jax.P("i"))
+        found_in(lambda x: jnp.sqrt(x).sum(), x, index=(2,), operands=(-1,))  # fault
+
+
 def test_a_fault_of_the_compiled_program_alone_is_not_passed_over():
     def fn(x):
         return jnp.sqrt(x * x - lax.optimization_barrier(x * x))

@@ -67,7 +67,10 @@ def within_budget(
         return counted[key]
 
     # The estimate may be too high, and then nothing need be given up.
-    if device.estimate(plan(math.inf)) <= _DOUBTFUL * budget and attempt(math.inf)[1].bytes <= budget:
+    if (
+        device.estimate(plan(math.inf)) <= _DOUBTFUL * budget
+        and attempt(math.inf)[1].bytes <= budget
+    ):
         return attempt(math.inf)
     goal, fits, overruns = budget / MARGIN, 0.0, math.inf
     for _ in range(_COMPILATIONS):
