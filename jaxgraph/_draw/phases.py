@@ -33,7 +33,9 @@ class Arrangement:
         ):
             return list(body)
         arranged: list[NestedNode] = []
-        for is_update, group in itertools.groupby(_update_last(body), lambda x: x.phase == "update"):
+        for is_update, group in itertools.groupby(
+            _update_last(body), lambda x: x.phase == "update"
+        ):
             run = list(group)
             if not is_update and any(x.phase == "backward" for x in run):
                 self._mark_phases(run)

@@ -106,6 +106,7 @@ def test_loops_and_branches_give_their_iterations():
     assert "iteration: 4 of the while" in str(found)
 
 
+@pytest.mark.thorough
 def test_the_earliest_iteration_wins_over_the_earliest_line_and_vmap_adds_an_axis():
     def fn(x):
         def step(h, t):
@@ -204,6 +205,7 @@ def test_what_is_written_to_a_ref_is_a_result():
     assert jg.profile(fn, ref).rows and (ref[...] == X).all()
 
 
+@pytest.mark.thorough
 def test_explicitly_sharded_arrays():
     with jax.set_mesh(jax.make_mesh((4,), ("i",))):
         x = jax.device_put(X, jax.P("i"))

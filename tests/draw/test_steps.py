@@ -71,3 +71,11 @@ def test_a_profile_is_coloured_by_its_costs():
         jg.draw(profile, by="time")
     with pytest.raises(jg.GraphError, match="Only a profile has costs"):
         jg.draw(jg.trace(jnp.sin, 1.0), by="time")
+
+
+@pytest.mark.thorough
+def test_a_step_that_recomputes_keeps_its_phases_whole():
+    model = decoder.Model(4, 256, 4, 1024, 8000, 4, 512)
+    fast = jg.optimize(jax.jit(decoder.plain(model)), memory=100 << 20)
+    root = root_of(fast.graph(*decoder.shapes(model)))
+    assert [box.title for box in root.children if box.is_group] == PHASES
