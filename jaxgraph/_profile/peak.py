@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +12,8 @@ from jaxgraph._analysis.tree import NestedNode, NodeTree
 from jaxgraph._core import Graph
 from jaxgraph._core.listing import title_of, type_of
 from jaxgraph._display import in_bytes
-from jaxgraph._jax.interpreter import evaluate
 from jaxgraph._jax.types import byte_size
-from jaxgraph._optimize import optimize
+from jaxgraph._optimize import _optimized
 
 
 class HeldAtPeak(NamedTuple):
@@ -53,7 +51,7 @@ def held_at_peak(
 def describe_memory(graph: Graph, arrays: list[Any], platform: str, compiled: int | None) -> str:
     """`compiled` is XLA's own figure."""
     now = temporary_bytes(graph, platform)
-    optimized = optimize(partial(evaluate, graph.jaxpr), platform=platform).graph(*arrays)
+    optimized = _optimized(graph, platform, memory=None, precision=None)
     then = temporary_bytes(optimized, platform)
     arguments = in_bytes(sum(map(byte_size, graph.inputs)))
     text = (
