@@ -10,6 +10,7 @@ from . import chart
 ROOT = Path(__file__).parents[1]
 COMMANDS = (
     "train_step",
+    "budget",
     "inference",
     "partitioning",
     "planning",

@@ -46,6 +46,7 @@ def main() -> None:
     cases: dict[str, tuple[Any, ...]] = {
         "rewrite": (jg.rewrite(rule), *mlp),
         "rematerialize": (passes.rematerialize(), *mlp),
+        "mixed_precision": (passes.mixed_precision(), *mlp),
         "place": (passes.place(devices), *mlp),
         "bfloat16": (partition.split("bfloat16"), *mlp),
         "channels_last": (

@@ -36,14 +36,14 @@ def network(seed: int, layers: int = 5) -> tuple[Callable[..., Any], list[Any], 
 
 
 def ratios(seed: int, layers: int = 5) -> Iterator[float]:
-    """For each memory that some plan is the cheapest for: our recomputation over that plan's."""
+    """For each memory that some plan is the cheapest for: our repeated FLOPs over its own."""
     step, *args = network(seed, layers)
     residuals = Residuals(jg.trace(step, *args), DeviceModel("gpu"))
     values = [x for x in residuals.early if x not in residuals.fixed | residuals.unkept]
     subsets = itertools.product([False, True], repeat=len(values))
     plans = (residuals.schedule(itertools.compress(values, flags)) for flags in subsets)
     search, least = KeptSearch(residuals), np.inf
-    for peak, cost in sorted({(plan.peak, plan.cost) for plan in plans}):
+    for peak, cost in sorted({(plan.peak, plan.heavy) for plan in plans}):
         if cost < least:
             least, ours = cost, search.best(peak)
-            yield (ours.cost + 1) / (least + 1) if ours.peak <= peak else np.inf
+            yield (ours.heavy + 1) / (least + 1) if ours.peak <= peak else np.inf

@@ -36,17 +36,21 @@ class Run(NamedTuple):
     seconds: float
 
 
-def train(name: str, step: Callable[..., Any], batches: np.ndarray) -> Run:
+def start() -> tuple[Any, Any]:
     params = gpt2.load_params()
-    state = params, TX.init(params)
+    return params, TX.init(params)
+
+
+def train(name: str, step: Callable[..., Any], batches: np.ndarray) -> Run:
+    state = start()
     print(f"Compiling the {name} step ...", flush=True)
     program = step.lower(state, batches[0]).compile()
     losses, times = [], []
     for batch in (progress := tqdm(batches, name, unit="step")):
-        start = time.perf_counter()
+        began = time.perf_counter()
         state, loss = program(state, batch)
         losses.append(float(loss))
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - began)
         progress.set_postfix(loss=f"{losses[-1]:.3f}")
     return Run(losses, program.memory_analysis().temp_size_in_bytes >> 20, float(np.median(times)))
 
@@ -71,6 +75,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=MAX_LENGTH)
     parser.add_argument("--plot", type=Path, help="where to save the two loss curves")
+    parser.add_argument("--memory", type=float, metavar="MIB", help="a budget for temporaries")
+    parser.add_argument("--precision", choices=["bf16"], help="train in mixed precision")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch) < 1 or not 1 < arguments.length <= MAX_LENGTH:
         parser.error(f"give at least one step and one sequence, of 2 to {MAX_LENGTH} tokens")
@@ -91,7 +97,15 @@ def main() -> None:
     batches = tokens[starts + np.arange(arguments.length + 1)]
 
     plain = jax.jit(step, donate_argnums=0)
-    optimized = jg.optimize(plain)  # The one line.
+    memory = None if arguments.memory is None else arguments.memory * 2**20
+    try:
+        optimized = jg.optimize(
+            plain, memory=memory, precision=arguments.precision
+        )  # The one line.
+        print("Planning ...", flush=True)
+        print(*optimized.graph(jax.eval_shape(start), batches[0]).notes[-3:], sep="\n")
+    except jg.GraphError as error:
+        parser.exit(1, f"{error}\n")
     runs = {
         name: train(name, fn, batches) for name, fn in (("plain", plain), ("optimized", optimized))
     }

@@ -260,6 +260,8 @@ def _scratch(node: Node, device: DeviceModel, known: dict[int, int]) -> int:
         return max(map(device.estimate, node.bodies))
     if node.op in CONTRACTIONS and device.is_cautious:
         return max(map(device.size, variables((*node.inputs, *node.outputs))))
+    if node.op == "select_and_scatter_add" and device.platform == "cpu":
+        return 7 * device.size(node.outputs[0])  # indices for each axis, and padded copies
     if (inner := _inner(node.eqn)) is None:
         return 0
     if (key := id(inner)) not in known:

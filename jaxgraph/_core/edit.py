@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from jaxgraph._attrs import AttrValue, scope_name
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.calls import CallMaker
 from jaxgraph._jax.equations import rewire
-from jaxgraph._jax.interpreter import evaluate
+from jaxgraph._jax.interpreter import Hook, Values, evaluate
 from jaxgraph._jax.subjaxprs import CALL, Body, is_checkpoint, with_bodies
-from jaxgraph._jax.types import Value
+from jaxgraph._jax.types import Value, conform, dtype_of, is_float
 
 from .inline import Inliner, calls_within, fixed_values
 from .node import Node, Region
@@ -74,6 +75,29 @@ def without_dead_nodes(graph: G) -> G:
     """Without the top-level nodes that neither have an effect nor feed a result."""
     live = tuple(live_nodes(graph.nodes, graph.outputs))
     return graph if len(live) == len(graph.nodes) else dataclasses.replace(graph, nodes=live)
+
+
+def retraced(graph: G, hook: Hook) -> G:
+    """All its nodes run through the hook, and its results cast back to their types.
+
+    Unlike a region's replacement, the new nodes do not come under the first one's scopes.
+    """
+
+    def run(*inputs: Any) -> list[Any]:
+        results = Values.of(graph.jaxpr, inputs).run(graph.nodes, hook).read(graph.outputs)
+        pairs = zip(results, graph.outputs, strict=True)
+        return [
+            conform(
+                x.astype(dtype_of(v)) if is_float(v) and isinstance(x, jax.Array) else x, v.aval
+            )
+            for x, v in pairs
+        ]
+
+    traced = jax.make_jaxpr(run)(*(value.aval for value in graph.inputs))
+    regions = {node.region.name: node for node in graph.walk() if node.region}
+    new = Inliner(type(graph), {}, calls=regions).graph(traced, graph.inputs)
+    parts = {name: getattr(new, name) for name in ("nodes", "outputs", "_closed_over", "_fixed")}
+    return dataclasses.replace(graph, **parts)
 
 
 def replace_bodies(graph: G, edited: Mapping[Node, Sequence[GraphView]]) -> G:

@@ -86,3 +86,31 @@ def test_sharded_parameters_are_gathered_no_more_often():
     )
     assert kernels(ours) == (2, 2) and all_gathers(ours) <= all_gathers(plain)
     assert temporary_bytes(ours) < temporary_bytes(plain) / 3
+
+
+@pytest.mark.parametrize("mebibytes", [1300, 900])
+def test_a_budget_holds_by_the_estimate_alone(mebibytes):
+    model, budget = dataclasses.replace(MODEL, layers=4), mebibytes * 2**20
+    step = jg.optimize(decoder.plain(model), memory=budget)
+    assert 0.6 * budget <= temporary_bytes(program(step, mesh(), decoder.shapes(model))) <= budget
+
+
+def test_a_budget_is_checked_for_each_of_the_cards_that_the_arguments_name():
+    state, tokens = decoder.shapes(model := dataclasses.replace(MODEL, batch=8 * MODEL.batch))
+    args, budget = (on(mesh(8), state), on(mesh(8), tokens, "data")), 900 * 2**20
+    graph = jg.optimize(jax.jit(decoder.plain(model), donate_argnums=0), memory=budget).graph(*args)
+    ours = compiled(graph, *args, donate_argnums=0)
+    assert "the compiler counts" in graph.report() and all_gathers(ours) == 0
+    assert 0.6 * budget <= temporary_bytes(ours) <= budget
+
+
+def test_float32_in_mixed_precision_takes_the_memory_of_the_tuned_step():
+    model = dataclasses.replace(MODEL, dtype="float32")
+    ours, tuned = (
+        program(step, mesh(), decoder.shapes(model))
+        for step in (
+            jg.optimize(decoder.plain(model), precision="bf16"),
+            decoder.tuned(MODEL, "gpu"),
+        )
+    )
+    assert kernels(ours) == (2, 2) and temporary_bytes(ours) <= 1.05 * temporary_bytes(tuned)

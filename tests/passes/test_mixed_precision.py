@@ -95,6 +95,7 @@ def test_a_decoder_step_keeps_its_optimizer_and_reaches_cudnn():
     fast = jg.optimize(step, precision="bf16")
     check_close(moments(step), moments(fast), state, tokens)
     update = [n for n in fast.graph(state, tokens).nodes if not n.eqn.source_info.name_stack.stack]
+    assert len(update) > 50
     assert {x.aval.dtype.name for n in update for x in n.outputs} <= {"float32", "int32", "bool"}
     shapes = decoder.shapes(model := dataclasses.replace(decoder.GPT2, layers=1, dtype="float32"))
     on_gpu = jg.optimize(decoder.plain(model), precision="bf16", platform="gpu").graph(*shapes)

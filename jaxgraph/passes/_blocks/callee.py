@@ -102,7 +102,8 @@ class Blocked(Callee):
                 flat = without_dead_nodes(Graph.from_jaxpr(traced))
             if not isinstance(plan := self.blocking.plan(flat, platform, target.shards), Tiled):
                 break
-            function = on_automatic_axes(partial(run_in_blocks, flat, plan.tiling), flat.outputs)
+            run = partial(run_in_blocks, flat, plan.tiling, (platform, target.shards) == ("cpu", 1))
+            function = on_automatic_axes(run, flat.outputs)
         return function
 
     def scratch_bytes(self, call: Call, platform: str) -> int | None:

@@ -13,8 +13,17 @@ from jax.extend.core import Var
 
 from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
+from jaxgraph._jax.fence import unknown_count
 from jaxgraph._jax.interpreter import Values
-from jaxgraph._jax.types import Value, is_float, shape_of, size_of, variables, varying_like
+from jaxgraph._jax.types import (
+    Value,
+    is_float,
+    shape_of,
+    size_of,
+    variables,
+    varying_axes,
+    varying_like,
+)
 
 from .block import Block, is_finished, rebind_here
 from .shardings import ShardingHints
@@ -52,11 +61,14 @@ class Tiling(NamedTuple):
     """The matmuls whose blocks are to be split among devices as the whole result would be."""
 
 
-def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
+def run_in_blocks(graph: Graph, tiling: Tiling, is_one_cpu: bool, *inputs: Any) -> list[Any]:
     sweeps = tiling.sweeps
     whole = Values.of(graph.jaxpr, inputs)
     needed = _needed_whole(graph, sweeps)
     unknown = whole.read(sorted(filter(is_float, graph.inputs), key=size_of)[:1])
+    # A CPU's scheduler would fill the totals of all layers at the very start, and hold them.
+    waits = is_one_cpu and not any(varying_axes(value.aval) for value in graph.inputs)
+    is_due = unknown_count(whole.read(filter(is_float, graph.inputs))) >= 0 if waits else None
     sums: dict[Node, tuple[Total, Sequence[Any]]] = {}
 
     def run_whole(node: Node, operands: list[Any]) -> Sequence[Any]:
@@ -69,7 +81,7 @@ def run_in_blocks(graph: Graph, tiling: Tiling, *inputs: Any) -> list[Any]:
         whole.run((node for node in needed if sweeps.ready[node.outputs[0]] == sweep), run_whole)
         sinks = [sink for sink in sweeps.sinks if sink.sweep == sweep and sink.node in needed]
         totals = list(map(total_of, sinks))
-        results = _sweep(totals, tiling, whole, sweep, unknown) if totals else []
+        results = _sweep(totals, tiling, whole, sweep, unknown, is_due) if totals else []
         sums |= {t.step.node: (t, arrays) for t, arrays in zip(totals, results, strict=True)}
     return whole.arrays(graph.outputs)
 
@@ -112,6 +124,7 @@ def _sweep(
     whole: Values,
     sweep: int,
     unknown: Sequence[Any],
+    is_due: Any,
 ) -> list[list[Any]]:
     hints = ShardingHints(tiling.sharded, steps_behind(total.step for total in totals), whole)
 
@@ -119,7 +132,7 @@ def _sweep(
         block = Block(_tile(spans, turn), hints.values, sweep, unknown=unknown, guides=like)
         return list(map(_added, itertools.repeat(block), totals, carry))
 
-    carry = list(map(_started, totals))
+    carry = [_started(total, is_due) for total in totals]
     for spans in tiling.loops:
         body = partial(run_block, spans, hints.first_blocks(_tile(spans, 0)))
         count = math.prod(span.blocks for span in spans)
@@ -139,10 +152,11 @@ def _tile(spans: Sequence[Stretch], turn: Any) -> Tile:
     return Tile(extents)
 
 
-def _started(total: Total) -> list[Any]:
+def _started(total: Total, is_due: Any) -> list[Any]:
     result = total.step.node.outputs[0]
     shape = [size for size, _ in factored(shape_of(result), total.step.outputs[0])]
-    return [varying_like(jnp.full(shape, x, x.dtype), result.aval) for x in total.start()]
+    fills = [x if is_due is None else jnp.where(is_due, x, x == 0) for x in total.start()]
+    return [varying_like(jnp.full(shape, x, x.dtype), result.aval) for x in fills]
 
 
 def _added(block: Block, total: Total, arrays: Sequence[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from jaxgraph._compose import ENGINES, Reach
 from jaxgraph._core import Graph, Note
+from jaxgraph._core.edit import retraced
 from jaxgraph._core.report import count
 from jaxgraph._transform import Pass
 
@@ -35,10 +36,8 @@ def mixed_precision() -> Pass:
     precedes=("attention", "blockwise", "channels_last", "place", "rematerialize", *ENGINES),
 )
 def run_mixed_precision(graph: Graph) -> Graph:
-    retyper, result = Retyper(zones := Zones(graph)), graph
-    if graph.nodes:
-        whole = graph.region(graph.nodes)
-        result = graph.replace({whole: lambda *inputs: retyper.run(graph, whole, inputs)})
+    retyper = Retyper(zones := Zones(graph))
+    result = retraced(graph, retyper.hook(graph)) if zones.rounded else graph
     left = [Note(f"left in float32 by {_LABEL}: {why}.", node) for node, why in zones.refusals()]
     if not retyper.rounded:
         return graph.with_notes(*left, Note(f"{_LABEL} found no float32 matmul to round."))

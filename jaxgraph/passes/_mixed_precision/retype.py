@@ -13,9 +13,9 @@ from jax.extend.core import ClosedJaxpr, Literal, Var
 
 from jaxgraph._analysis import index
 from jaxgraph._analysis.precision import is_exempt
-from jaxgraph._core import Graph, Node, Region
+from jaxgraph._core import Graph, Node
 from jaxgraph._jax.equations import at_source_of, replay, rewire
-from jaxgraph._jax.interpreter import Values, rebind
+from jaxgraph._jax.interpreter import Hook, Values, rebind
 from jaxgraph._jax.subjaxprs import carried_inputs, primal_of, with_bodies
 from jaxgraph._jax.types import Value, conform, dtype_of, is_ref, shape_of
 from jaxgraph._primitives import LOOKUPS, MOVES, multiplies
@@ -38,6 +38,7 @@ _TOLERANT |= {
     "integer_pow",
     "logistic",
     "mul",
+    "one_minus_square",
     "sign",
     "square",
     "tanh",
@@ -73,9 +74,8 @@ class Retyper:
         self._halves: dict[Var, Any] = {}
         self.rounded: set[Node] = set()
 
-    def run(self, graph: Graph, region: Region, inputs: Sequence[Any]) -> list[Any]:
-        results = region._run(inputs, partial(self._node, graph))
-        return list(map(_as_it_was, results, region.outputs))
+    def hook(self, graph: Graph) -> Hook:
+        return partial(self._node, graph)
 
     def _grade(self, value: Value) -> Grade:
         if isinstance(value, Var):
@@ -204,7 +204,7 @@ class Retyper:
         grades = []
 
         def run(*inputs: Any) -> list[Any]:
-            values = Values.of(body.jaxpr, inputs).run(body.nodes, partial(self._node, body))
+            values = Values.of(body.jaxpr, inputs).run(body.nodes, self.hook(body))
             results = []
             for place, (value, x) in enumerate(
                 zip(body.outputs, values.read(body.outputs), strict=True)

@@ -149,7 +149,7 @@ def _refusal(
     for node, size in peak(graph, device).values:
         lines[short(node.source)] += size
     holders = ", ".join(f"{line} ({mebibytes(size)})" for line, size in lines.most_common(4))
-    how = "an estimate" if least.doubt else "the compiler's count"
+    how = f"an estimate, as {least.doubt}" if least.doubt else "the compiler's count"
     return (
         f"The function called at {short(current_line())} cannot fit its temporaries in "
         f"{option}={budget:,.0f} bytes. The least that it can reach is about {least.bytes:,} bytes "

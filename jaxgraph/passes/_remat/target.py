@@ -87,7 +87,8 @@ def compiled_bytes(graph: Graph, platform: str) -> int:
             donated=[False] * ahead + [*options.donated],
             in_shardings=[None] * ahead + [*options.in_shardings],
         )
-        with contextlib.nullcontext() if placed else jax.default_device(devices[0]):
+        is_default = placed or platform == default_platform()
+        with contextlib.nullcontext() if is_default else jax.default_device(devices[0]):
             lowered = options.apply(lambda *xs: evaluate(jaxpr, *xs), takes, gives).lower(*types)
         analysis = lowered.compile(_DEVICELESS if is_absent else None).memory_analysis()
         if analysis is None:

@@ -15,9 +15,10 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._core.edit import without_dead_nodes
 from jaxgraph._core.inline import Inliner
 from jaxgraph._jax.equations import rewire
-from jaxgraph._jax.types import Value, is_float, variables, varying_axes
+from jaxgraph._jax.types import Value, is_float, size_of, variables
+from jaxgraph._primitives import CONVOLUTION
 
-from .barriers import has_barriers, held_back
+from .barriers import can_wait, has_barriers, held_back
 from .phases import REPEATED
 from .schedules import Residuals, Schedule
 
@@ -27,7 +28,7 @@ _BACKWARD = NameStack().transform("transpose")
 def with_repeats(residuals: Residuals, schedule: Schedule, platform: str) -> Graph:
     if all(i >= 0 for i in schedule.order):
         return residuals.graph
-    return _Emitter(residuals, schedule, has_barriers(platform)).graph()
+    return _Emitter(residuals, schedule, platform).graph()
 
 
 class _Emitter:
@@ -37,8 +38,10 @@ class _Emitter:
     keep all that they need until then.
     """
 
-    def __init__(self, residuals: Residuals, schedule: Schedule, has_barriers: bool) -> None:
-        self._r, self._schedule, self._has_barriers = residuals, schedule, has_barriers
+    def __init__(self, residuals: Residuals, schedule: Schedule, platform: str) -> None:
+        self._r, self._schedule = residuals, schedule
+        self._has_barriers, self._is_cpu = has_barriers(platform), platform == "cpu"
+        self._place = 0
         self._values = residuals.buffers.values
         self._kept = {self._values[number] for number in schedule.kept}
         self._built = Inliner(Graph, residuals.graph._fixed, residuals.nodes[0]._enclosing)
@@ -47,6 +50,7 @@ class _Emitter:
         self._waited: dict[Var, Value] = {}
         # Nodes that XLA fuses go with their readers, so that they read what has passed a barrier.
         self._put_off: dict[Var, Node] = {}
+        self._held_back: set[Var] = set()
         self._fresh: list[int] = []
         self._latest: list[int] = []
         self._traced: dict[object, Any] = {}
@@ -56,8 +60,9 @@ class _Emitter:
         for is_repeat, run in itertools.groupby(self._schedule.order, lambda i: i < 0):
             steps = list(run)
             if is_repeat:
-                self._repeat([r.nodes[~i] for i in steps], place)
-            for i in () if is_repeat else steps:
+                self._place = place
+                self._repeat([r.nodes[~i] for i in steps])
+            for self._place, i in enumerate(() if is_repeat else steps, place):
                 if r.is_late[i] and self._is_fused(i):
                     self._put_off |= dict.fromkeys(r.nodes[i].outputs, r.nodes[i])
                 elif r.nodes[i] not in r.nodes[i + 1 : i + 2]:  # A barrier has several.
@@ -90,9 +95,23 @@ class _Emitter:
         return node.outputs[0] in self._put_off
 
     def _emit(self, node: Node, is_late: bool) -> None:
-        if (inputs := self._read(node.inputs, is_late)) != node.eqn.invars:
+        if is_late and self._is_cpu and node.op in (CONVOLUTION, "rev"):
+            inputs = self._with_late_weights(node)
+        else:
+            inputs = self._read(node.inputs, is_late)
+        if inputs != node.eqn.invars:
             node = dataclasses.replace(node, eqn=rewire(node.eqn, inputs))
         self._built.nodes.append(node)
+
+    def _with_late_weights(self, node: Node) -> list[Value]:
+        """XLA would rearrange all kernels for their gradients at the start, and hold them."""
+        r = self._r
+        weights = [x for x in variables(node.inputs[-1:]) if not r.facts.producer(x)]
+        weights = [x for x in weights if r.device.size(x) > r.small]
+        anchors = self._anchors() if weights else []
+        held = self._after_anchors(weights, anchors, node) if anchors else {}
+        pairs = zip(node.inputs, self._read(node.inputs, is_late=True), strict=True)
+        return [held.get(x, y) if isinstance(x, Var) else y for x, y in pairs]
 
     def _read(self, values: Sequence[Value], is_late: bool) -> list[Value]:
         self._catch_up(values)
@@ -104,20 +123,18 @@ class _Emitter:
 
         return [now(value) if isinstance(value, Var) else value for value in values]
 
-    def _repeat(self, group: Sequence[Node], place: int) -> None:
-        r = self._r
-        sources: dict[Var, None] = {}
+    def _repeat(self, group: Sequence[Node]) -> None:
+        anchors, sources = self._anchors(), dict[Var, None]()
         made = {x for node in group for x in node.outputs if x not in self._kept}
         for node in group:
-            operands = [x for x in variables(node.inputs) if x not in r.facts.constants]
+            operands = [x for x in variables(node.inputs) if x not in self._r.facts.constants]
             outside = [x for x in operands if x not in made and not self._is_repeat(x)]
-            if not self._has_barriers:  # There each costs a copy, and one for a node is enough.
-                is_new = any(x in made or x in sources or self._is_repeat(x) for x in operands)
-                outside = [] if is_new else [self._root(node, outside)] if outside else []
+            if not self._has_barriers:
+                is_new = any(x in self._held_back or x in sources for x in operands)
+                outside = self._worth_holding(node, can_wait(outside, anchors), is_new)
+                self._held_back.update(made.intersection(node.outputs) if is_new or outside else ())
             sources |= dict.fromkeys(outside)
-        renamed = (
-            self._after_anchors(list(sources), self._anchors(place), group[0]) if sources else {}
-        )
+        renamed = self._after_anchors(list(sources), anchors, group[0]) if sources else {}
         for node in group:
             inputs = [
                 renamed.get(x, y) if isinstance(x, Var) else y
@@ -133,14 +150,18 @@ class _Emitter:
     def _is_repeat(self, value: Var) -> bool:
         return value in self._repeated and value not in self._kept
 
-    def _root(self, node: Node, operands: Sequence[Var]) -> Var:
-        """A matmul may wait for its smaller operand, whose copy costs least."""
+    def _worth_holding(self, node: Node, operands: list[Var], is_new: bool) -> list[Var]:
+        """With no barrier each costs a copy, and one for a node is enough. XLA would also keep the
+        forward pass's broadcast of a small one."""
         size = self._r.device.size
-        return min(operands, key=size) if self._r.is_heavy(node) else max(operands, key=size)
+        if self._r.is_heavy(node):
+            return [] if is_new else sorted(operands, key=size)[:1]
+        small = [x for x in operands if size_of(x) < size_of(node.outputs[0])]
+        return small if is_new else small + sorted(operands, key=size)[-1:]
 
-    def _anchors(self, place: int) -> list[Var]:
+    def _anchors(self) -> list[Var]:
         """The latest results of the backward pass that are in memory anyway."""
-        _, spans, results = self._schedule.memory
+        (_, spans, results), place = self._schedule.memory, self._place
 
         def lasting(numbers: Sequence[int]) -> list[int]:
             stored = (x for x in numbers if is_float(self._values[x]))
@@ -149,6 +170,8 @@ class _Emitter:
         self._latest = lasting(self._fresh) or lasting(self._latest)
         self._fresh = []
         anchors = [self._values[number] for number in self._latest]
+        if self._r.stacking:
+            return anchors or self._r.stacking.cotangents
         # At the turn there is no cotangent yet. The end of the forward pass takes its place.
         forward = [x for x, (start, _) in spans.items() if start < place and x < len(self._values)]
         return anchors or [self._values[x] for x in lasting(sorted(forward))[-1:]]
@@ -156,11 +179,10 @@ class _Emitter:
     def _after_anchors(
         self, sources: list[Var], anchors: list[Var], beside: Node
     ) -> dict[Var, Value]:
-        anchors = [x for x in anchors if x not in sources]
         if self._has_barriers:
-            return self._through_barrier(sources, anchors, beside)
-        axes = frozenset.intersection(*(varying_axes(x.aval) for x in sources))
-        anchors = [x for x in anchors if varying_axes(x.aval) <= axes] or sources
+            return self._through_barrier(sources, [x for x in anchors if x not in sources], beside)
+        if not (sources := can_wait(sources, anchors)):
+            return {}
         operands = self._read([*sources, *anchors], is_late=True)
         count = len(sources)
         results = self._apply(

@@ -13,6 +13,7 @@ from jaxgraph.passes._blocks.mapped import mapped
 from .emit import with_repeats
 from .loops import in_chunks, paired_loops, with_fewer_rows
 from .phases import holds_backward_pass
+from .pooling import with_pooling_by_example
 from .schedules import Residuals
 from .search import KeptSearch
 
@@ -63,6 +64,7 @@ class Fitter:
 
     def __init__(self, device: DeviceModel) -> None:
         self._device = device
+        self._pooled: dict[Graph, Graph] = {}
         self._searches: dict[Graph, tuple[Residuals, KeptSearch]] = {}
 
     def fitted(self, graph: Graph, budget: float, repeats: int = _ROUNDS) -> Graph:
@@ -80,7 +82,11 @@ class Fitter:
 
     def fit(self, graph: Graph, budget: float | None, means: _Means) -> Graph:
         """With no budget, each part aims at the square root of its memory."""
-        graph = self._with_loops(graph, budget, means)
+        if self._excess(graph, budget) <= 0:
+            return graph
+        if graph not in self._pooled:
+            self._pooled[graph] = with_pooling_by_example(graph, self._device)
+        graph = self._with_loops(self._pooled[graph], budget, means)
         graph = self._with_heavy_bodies(graph, budget, means)
         for _ in range(means.rounds):
             if self._excess(graph, budget) <= 0:

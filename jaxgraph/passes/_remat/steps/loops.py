@@ -14,7 +14,7 @@ from jaxgraph._analysis import index
 from jaxgraph._analysis.memory import DeviceModel
 from jaxgraph._core import Graph
 from jaxgraph._jax.interpreter import Values, rebind
-from jaxgraph._jax.types import Value, size_of, variables
+from jaxgraph._jax.types import Value, is_float, size_of, variables
 from jaxgraph.passes._blocks.mapped import CARRY, INVARIANT, ROW, Mapped, mapped
 from jaxgraph.passes._blocks.residuals import Joined, reader_of_residuals
 
@@ -72,6 +72,7 @@ def _stacking(first: Mapped, joined: Joined) -> Stacking:
         first.node.params.get("length", 1),
         set(graph.nodes[len(first.body.nodes) :]),
         [value for value, kind in kinds.items() if kind == CARRY],
+        sorted(filter(is_float, joined.late), key=size_of)[-1:],
         varying,
     )
 

@@ -38,7 +38,10 @@ class Schedule(NamedTuple):
     """The instructions as they run. `~i` is a repeat of instruction `i`."""
     memory: Lifetimes
     peak: int
+    heavy: int
+    """The FLOPs of the matmuls and the like that run again."""
     cost: int
+    """All that runs again or is stored for it, in FLOPs."""
 
 
 class Stacking(NamedTuple):
@@ -47,6 +50,7 @@ class Stacking(NamedTuple):
     length: int
     late: Collection[Node]
     carried: Sequence[Var]
+    cotangents: list[Var]
     varying: Collection[Var]
     """The values that differ from step to step. No other is worth a row for each."""
 
@@ -59,6 +63,7 @@ class Residuals:
         carried = stacking.carried if stacking else ()
         self.buffers = buffers = Buffers(self.facts, device, carried)
         self.instructions, self.nodes = buffers.instructions, buffers.owners
+        self.stacking = stacking
         self.length = stacking.length if stacking else 0
         self.plain = buffers.lifetimes()
         self.makers = {x: i for i, step in enumerate(self.instructions) for x in step.results}
@@ -90,6 +95,10 @@ class Residuals:
             if not self.is_repeatable(x) or (self.sizes[x] <= self.small and not self.is_alias(x))
         }
         self.costs = [self._cost(i) if can else 0 for i, can in enumerate(self.can_repeat)]
+        self._heavy_flops = [
+            total_flops(node.eqn) if can and self.is_heavy(node) else 0
+            for node, can in zip(self.nodes, self.can_repeat, strict=True)
+        ]
         self.simulated = 0
         """The instructions counted so far, which bound a search alike on every machine."""
 
@@ -146,8 +155,9 @@ class Residuals:
         self.simulated += len(run)
         memory = lifetimes(run, self.buffers.sizes * 2, self.buffers.returned, kept)
         peak = int(memory.usage.max(initial=0)) + self.length * sum(self.sizes[x] for x in kept)
+        heavy = sum(self._heavy_flops[i] for i in repeated)
         cost = sum(self.costs[i] for i in repeated) + sum(map(self.storing_cost, kept))
-        return Schedule(frozenset(kept), order, memory, peak, cost)
+        return Schedule(frozenset(kept), order, memory, peak, heavy, cost)
 
     def _is_early(self, value: int) -> bool:
         return value not in self.makers or not self.is_late[self.makers[value]]

@@ -20,7 +20,7 @@ from .schedules import Residuals, Schedule
 from .starts import checkpoints, without_heavy_repeats
 
 # The local search ends after counting this many instructions, or this many tries for each value.
-_EFFORT, _TRIES = 200_000, 12
+_EFFORT, _TRIES = 200_000, 40
 _NEAR_PEAK = 16
 
 # Attention runs again before any dense layer does, as long as that adds at most this to the work.
@@ -59,7 +59,7 @@ class KeptSearch:
             return self._filled(self._cheap, budget)
         if self._attention.peak <= budget:
             found = self._filled(self._attention, budget)
-            if found.cost - self._cheap.cost <= _ATTENTION_SHARE * graph_flops(self._r.graph):
+            if found.heavy <= _ATTENTION_SHARE * graph_flops(self._r.graph):
                 return found
         if not may_repeat_heavy:
             return self._cheap
@@ -68,7 +68,7 @@ class KeptSearch:
                 fitting.sort(key=lambda x: x.peak)
                 ends = fitting[:1] + fitting[1:][-1:]
                 filled = (self._filled(start, budget) for start in ends)
-                return self._improved(min(filled, key=lambda x: x.cost), budget)
+                return self._improved(min(filled, key=lambda x: (x.heavy, x.cost)), budget)
         start = next((x for x in self._descent() if x.peak <= budget), None)
         return self._improved(self._filled(start, budget) if start else self._leaner[-1], budget)
 
@@ -219,10 +219,12 @@ class KeptSearch:
         """While nothing fits, the budget steers no choice. So the least that it reports is met."""
         r, chance = self._r, random.Random(0)
         candidates = [x for x in r.early if x not in r.fixed and x not in r.unkept]
-        limit = r.simulated + _EFFORT // 4
+        limit = r.simulated + _EFFORT // 8
 
-        def rank(schedule: Schedule) -> tuple[float, int]:
-            return max(schedule.peak, budget), schedule.cost
+        def rank(schedule: Schedule) -> tuple[float, int, int]:
+            if schedule.peak > budget:
+                return schedule.peak, 0, 0
+            return budget, schedule.heavy, schedule.cost
 
         for _ in range(_TRIES * len(candidates)):
             if r.simulated > limit:
@@ -232,6 +234,7 @@ class KeptSearch:
             added = chance.sample(candidates, min(chance.randint(not dropped, 2), len(candidates)))
             trial = r.schedule(best.kept.difference(dropped).union(added))
             if trial.peak <= budget:
+                best = min(trial, best, key=rank)
                 trial = self._filled(self._filled(trial, budget, dropped), budget)
             best = min(trial, best, key=rank)
         return best
