@@ -159,7 +159,8 @@ def hunt(fault: str) -> None:
     first = time.perf_counter() - start
     seconds, memory = cost(search, state)
     plain = step_seconds(step, state, tokens, rounds=3)
-    _, needed = cost(partial(step, state, tokens), state)
+    reserved = step.lower(state, tokens).compile().memory_analysis()
+    needed = reserved.argument_size_in_bytes + reserved.temp_size_in_bytes
     print(
         f"{fault:10}{plain:8.2f}{seconds:8.2f}{seconds / plain:7.1f}{needed >> 20:10,}"
         f"{memory >> 20:10,}{memory / needed:7.2f}{first:10.0f}  "

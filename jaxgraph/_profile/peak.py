@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import jax
+from typing import NamedTuple
 
 from jaxgraph._analysis.memory import peak, temporary_bytes
 from jaxgraph._analysis.module_paths import ModulePath
@@ -27,9 +25,10 @@ class HeldAtPeak(NamedTuple):
     source: str
 
 
-def bytes_at_peak(tree: NodeTree, platform: str) -> dict[NestedNode, int]:
-    nested_of = {nested.node: nested for nested in tree.top}
-    return {nested_of[node]: size for node, size in peak(tree.graph, platform).values}
+def bytes_at_peak(tree: NodeTree, platform: str) -> tuple[int, dict[NestedNode, int]]:
+    """In all, and by node."""
+    nested_of, found = {nested.node: nested for nested in tree.top}, peak(tree.graph, platform)
+    return found.bytes, {nested_of[node]: size for node, size in found.values}
 
 
 def held_at_peak(
@@ -48,21 +47,19 @@ def held_at_peak(
     return sorted(held, key=lambda x: -x.bytes)
 
 
-def describe_memory(graph: Graph, arrays: list[Any], platform: str, compiled: int | None) -> str:
+def describe_memory(
+    graph: Graph, estimate: int, platform: str, compiled: int | None, is_sharded: bool
+) -> str:
     """`compiled` is XLA's own figure."""
-    now = temporary_bytes(graph, platform)
-    optimized = _optimized(graph, platform, memory=None, precision=None)
-    then = temporary_bytes(optimized, platform)
     arguments = in_bytes(sum(map(byte_size, graph.inputs)))
-    text = (
-        f"Beside {arguments} of arguments, temporary memory peaks at an estimated {in_bytes(now)}"
-    )
+    text = f"Beside {arguments} of arguments, temporary memory peaks at an estimated "
+    text += in_bytes(estimate)
     text += "." if compiled is None else f"; XLA reserves {in_bytes(compiled)}."
-    if any(
-        len(x.devices()) > 1 for x in arrays if compiled is not None and isinstance(x, jax.Array)
-    ):
+    if is_sharded:
         text += " The estimates are for all devices together, and XLA's figure is for each."
-    if then >= now:
+    optimized = _optimized(graph, platform, memory=None, precision=None)
+    left = estimate if optimized.nodes == graph.nodes else temporary_bytes(optimized, platform)
+    if left >= estimate:
         return f"{text}\njg.optimize would save none of it."
-    saving = f"an estimated {in_bytes(now - then)}, and leave {in_bytes(then)}"
+    saving = f"an estimated {in_bytes(estimate - left)}, and leave {in_bytes(left)}"
     return f"{text}\njg.optimize would save {saving}."

@@ -1,7 +1,10 @@
 """`profile`, and the profile that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
+
+import jax
 
 from jaxgraph._analysis.module_paths import ModulePath, module_paths
 from jaxgraph._analysis.tree import NestedNode, NodeTree
@@ -56,7 +59,7 @@ class Profile:
             unplaced = {"(kernels not placed)": times.unplaced, "(between kernels)": times.idle}
             rows += [((x,), ProfileRow(x, "", 0, 0, 0, t, "")) for x, t in unplaced.items() if t]
         self.rows = [row for _, row in rows]
-        at_peak = bytes_at_peak(tree, platform)
+        estimate, at_peak = bytes_at_peak(tree, platform)
         self.peak = held_at_peak(at_peak, self._paths)
 
         heats = {
@@ -73,13 +76,14 @@ class Profile:
             if times
             else "counted from its shapes, without running it"
         )
+        arrays = examined.arrays if times else []
+        is_sharded = any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in arrays)
+        compiled = times.temporary_bytes if times else None
         self._view = ProfileView(
             f"Profile of {name}, {how}",
             outline("", in_tree),
             times is not None,
-            describe_memory(
-                examined.graph, examined.arrays, platform, times and times.temporary_bytes
-            ),
+            cache(partial(describe_memory, tree.graph, estimate, platform, compiled, is_sharded)),
             self.peak,
             list(_notes(tree, runs, times)),
         )

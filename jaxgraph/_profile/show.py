@@ -1,6 +1,6 @@
 """A profile as text and as HTML."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,7 +33,8 @@ class ProfileView:
     title: str
     root: Branch
     is_timed: bool
-    memory: str
+    memory: Callable[[], str]
+    """It plans `jg.optimize`, so it waits until the profile is shown."""
     peak: Sequence[HeldAtPeak]
     notes: Sequence[str]
 
@@ -52,7 +53,7 @@ class ProfileView:
 
         totals = [[branch.name, *self._cells(branch)] for branch in self._totals()]
         table = [["", *self._header()], *totals, [""], *lines(self.root, 0)]
-        parts = [printable(self.title), text_table(table, right=range(1, 9)), self.memory]
+        parts = [printable(self.title), text_table(table, right=range(1, 9)), self.memory()]
         if self.peak:
             parts.append(text_table([_PEAK_HEADER, *self._peak_rows()], right=[4]))
         return "\n\n".join([*parts, *["\n".join(map(printable, self.notes))] * bool(self.notes)])
@@ -78,7 +79,7 @@ class ProfileView:
         parts = [
             f"<b>{markup(printable(self.title))}</b>",
             f'<div style="{_TABLE}">{table}</div><br>',
-            html_table(self.memory, _PEAK_HEADER, self._peak_rows()),
+            html_table(self.memory(), _PEAK_HEADER, self._peak_rows()),
             *(f"<p>{markup(printable(note))}</p>" for note in self.notes),
         ]
         return html_block("".join(parts))
