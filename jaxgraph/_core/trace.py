@@ -69,7 +69,7 @@ def record_with(fn: Callable[..., Any], template: Template, arrays: Sequence[Any
 
     def flat(*tracers: Any) -> list[Any]:
         args, kwargs = template.fill(tracers)
-        check_unchanged = _watch((args, kwargs))
+        check_unchanged = watch_modules((args, kwargs))
         result = fn(*args, **kwargs)
         check_unchanged()
         result_template, outputs = Template.split(result, is_array_or_number)
@@ -83,7 +83,7 @@ def record_with(fn: Callable[..., Any], template: Template, arrays: Sequence[Any
     return Recording(jaxpr, (template, result_templates[-1]))
 
 
-def _watch(arguments: Any) -> Callable[[], None]:
+def watch_modules(arguments: Any) -> Callable[[], None]:
     """Returns a check that no module among the arguments has been changed in place.
 
     Dicts and lists are not watched: as under `jax.jit`, the function edits a copy of them.

@@ -5,10 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxgraph._core.signature import Template, is_array_or_number
+from jaxgraph._core.signature import Template, is_array, is_array_or_number
 
 from ._dot import as_jit_argument, is_scipy
+
+_NUMBERS = (int, float)
 
 
 @jax.tree_util.register_dataclass
@@ -16,21 +19,40 @@ from ._dot import as_jit_argument, is_scipy
 class Batch:
     """A batch as an argument of jit. Numbers are traced; bools, strings and the like are fixed."""
 
-    arrays: list[Any]
-    form: "Fixed" = dataclasses.field(metadata={"static": True})
+    arrays: Any
+    form: "Fixed | None" = dataclasses.field(metadata={"static": True})
+    """None if `arrays` is the pair (args, kwargs) itself."""
+    has_fixed_numbers: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "Batch":
+    def of(
+        cls, args: Sequence[Any], kwargs: dict[str, Any], fixes_numbers: bool = False
+    ) -> "Batch":
+        if not fixes_numbers and _is_plain(args) and _is_plain(kwargs):
+            return cls((args, kwargs), None)
         batch = jax.tree.map(_as_arrays, (args, kwargs))
-        layout, arrays = Template.split(batch, is_array_or_number)
-        return cls(arrays, Fixed(layout.key(), layout))
+        layout, arrays = Template.split(batch, is_array if fixes_numbers else is_array_or_number)
+        has_numbers = fixes_numbers and any(type(leaf) in _NUMBERS for leaf in layout.leaves)
+        return cls(arrays, Fixed(layout.key(), layout), has_numbers)
 
-    def bind(self, loss_fn: Callable[..., Any]) -> Callable[[Any], Any]:
-        def loss(params: Any) -> Any:
-            args, kwargs = self.form.layout.fill(self.arrays)
-            return loss_fn(params, *args, **kwargs)
+    def bind(self, function: Callable[..., Any]) -> Callable[[Any], Any]:
+        def bound(first: Any) -> Any:
+            args, kwargs = self.form.layout.fill(self.arrays) if self.form else self.arrays
+            return function(first, *args, **kwargs)
 
-        return loss
+        return bound
+
+
+def _is_plain(part: Any) -> bool:
+    """Whether jit can take it as it is. That spares a small step a tenth of its time."""
+    kind = type(part)
+    if kind is tuple or kind is list:
+        return all(map(_is_plain, part))
+    if kind is dict:
+        return all(type(key) is str and _is_plain(value) for key, value in part.items())
+    if kind is np.ndarray:
+        return part.dtype.kind in "biufc"  # type: ignore[no-any-return]
+    return kind in _NUMBERS or isinstance(part, jax.Array)
 
 
 def _as_arrays(leaf: Any) -> Any:

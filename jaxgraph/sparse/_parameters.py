@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgraph._core.signature import Template, is_array
+from jaxgraph._core.trace import watch_modules
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
@@ -111,11 +112,44 @@ class Skeleton:
 
         return jax.tree.map(fill, marked, is_leaf=is_row_sparse)
 
-    def picked_by(self, pick: Callable[[Any], Any]) -> list[int]:
-        """The positions of the trained arrays in the part of the tree that `pick` returns."""
-        marks = [_Position(index) for index in range(len(self.names))]
-        part = pick(self.model(marks, [None] * self.is_trained.count(False)))
-        return [leaf.index for leaf in jax.tree.leaves(part) if isinstance(leaf, _Position)]
+
+def differentiated(
+    loss: Callable[[Any], Any], has_aux: bool, skeleton: Skeleton
+) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, list[Any]]]:
+    """From the trained and the carried arrays to what `loss(model)` returns, and its gradients."""
+
+    def run(trained: Sequence[Any], carried: Sequence[Any]) -> tuple[Any, list[Any]]:
+        layouts = []
+
+        def flat(trained: list[Any]) -> tuple[Any, list[Any]]:
+            model = skeleton.model(trained, carried)
+            check_unchanged = watch_modules(((model,), {}))
+            result = loss(model)
+            check_unchanged()
+            _check_result(result, has_aux)
+            layout, arrays = Template.split(result, is_array)
+            layouts.append(layout)
+            return arrays[0], arrays
+
+        grads, arrays = jax.grad(flat, has_aux=True)(list(trained))
+        return layouts[-1].fill(arrays), grads
+
+    return run
+
+
+def _check_result(result: Any, has_aux: bool) -> None:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    loss = result[0] if has_aux and is_pair else result
+    if has_aux and not is_pair:
+        cure = "With has_aux=True it must return a pair (loss, aux)."
+    elif is_array(loss) and loss.shape == () and jnp.issubdtype(loss.dtype, jnp.floating):
+        return
+    elif is_pair and not has_aux:
+        cure = "Pass has_aux=True to return data beside the loss."
+    else:
+        cure = "The loss must be one floating-point number: take its mean or sum."
+    types = jax.tree.map(lambda x: jax.typeof(x).str_short() if is_array(x) else x, result)
+    raise GraphError(f"The loss used at {short(current_line())} returns {types}. {cure}")
 
 
 @dataclass(frozen=True)

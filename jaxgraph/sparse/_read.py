@@ -1,113 +1,136 @@
-"""Reading up-to-date values out of a trainer's state."""
+"""Reading up-to-date values out of a trainer's state, and setting small ones."""
 
 import functools
+import math
 import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
+from jaxgraph._jax.types import as_array
 from jaxgraph._row_sparse import from_start, per_row
 
-from ._batch import Batch, Fixed
-from ._optimizer import Optimizer
-from ._state import TrainerPlan, TrainerState
-from ._step import open_rows
-from ._trace import trace_on_state
+from ._state import Mark, TrainerPlan, TrainerState
+from ._store import leaves_by_position
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def current(state: TrainerState, positions: range) -> list[Array]:
-    """Copies of the held arrays at these positions."""
-    placement = state._plan.placement.beside(state)
-    with placement.automatic():
-        held, stores = state._opened(placement)
-        found = {position: jnp.copy(held[position]) for position in positions}
-        for store in stores.values():
-            wanted = {at: leaf for leaf, at in enumerate(store.layout.positions) if at in found}
-            found.update(zip(wanted, store.whole([*wanted.values()]), strict=True))
-        return [placement.hand_over(x, placement.specs[at]) for at, x in found.items()]
+def current(state: TrainerState, positions: tuple[int, ...]) -> list[Array]:
+    """Up-to-date copies of the plain state's arrays at these positions."""
+    here = state._plan.placement.beside(state)
+    with here.automatic(), jax.numpy_dtype_promotion("standard"):
+        found = {
+            n: jnp.copy(as_automatic(x)) for n in positions if (x := state._dense[n]) is not None
+        }
+        for store in state._stores(here):
+            found |= store.whole(set(positions))
+        return [here.hand_over(found[n], here.specs[n]) for n in positions]
 
 
-def current_params(state: TrainerState) -> Any:
-    skeleton = state._plan.skeleton
-    carried = list(map(jnp.copy, state._carried[: len(skeleton.is_buffer)]))
-    return skeleton.model(current(state, range(len(skeleton.names))), carried)
+def part(state: TrainerState, name: str | None) -> Any:
+    """A copy of the plain loop's "params" or "opt_state", or with None of all its state."""
+
+    def select(pick: Any) -> Any:
+        marked, positions = state._plan.positions_in(pick)
+        found = dict(zip(positions, current(state, tuple(positions)), strict=True))
+        return jax.tree.map(lambda x: found[x.position] if isinstance(x, Mark) else x, marked)
+
+    return state._plan.origin.recipe.read(name, select)
 
 
-def current_opt_state(state: TrainerState) -> Any:
-    leaves = current(state, range(len(state._plan.skeleton.names), len(state._stale)))
-    return state._plan.opt_structure.unflatten(leaves)
-
-
-def checkpoint_of(state: TrainerState, tx: Any) -> Any:
-    """The optimizer's state as plain optax holds it, with entries for the buffers too."""
-    opt_state, skeleton = current_opt_state(state), state._plan.skeleton
-    if not skeleton.buffers:
-        return opt_state
-    trained = state._stale[: len(skeleton.names)]
-    optimizer = Optimizer(tx, skeleton, trained)
-    if not optimizer.has_spare or not optimizer.lacks_spare(opt_state):
-        return opt_state
-    spare = list(map(jnp.copy, state._carried[len(skeleton.is_buffer) :]))
-    spare = spare or optimizer.initial_spare(trained, state._carried)
-    return optimizer.merge(jax.tree.leaves(opt_state), spare)
+def replaced(state: TrainerState, position: int, value: Any) -> TrainerState:
+    old, name = state._dense[position], state._plan.names[position]
+    if old is None:
+        raise GraphError(
+            f"trainer.set at {short(current_line())} cannot change {name}, which belongs to a sparse "
+            "table. Edit trainer.train_state(state), and pass that to trainer.init."
+        )
+    try:
+        kind = jnp.result_type(value)
+        fits = jnp.shape(value) in ((), old.shape) and (
+            kind == old.dtype
+            or np.can_cast(kind, old.dtype, "same_kind")
+            or jnp.issubdtype(old.dtype, jnp.floating)
+        )
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise GraphError(
+            f"trainer.set at {short(current_line())} got {value!r} for {name}, which is "
+            f"{jax.typeof(old).str_short()}. Pass a number or an array of that type."
+        )
+    # The same type and devices as before, or the step would compile again.
+    new = (
+        jnp.copy(value)
+        if kind == old.dtype and jnp.shape(value) == old.shape
+        else jnp.full(old.shape, value, old.dtype)
+    )
+    new = as_array(new, jax.typeof(old))
+    if not isinstance(old, jax.core.Tracer) and old.committed:
+        new = jax.device_put(new, old.sharding)
+    dense = [new if n == position else x for n, x in enumerate(state._dense)]
+    return TrainerState(dense, state._stored, state._plan)
 
 
 # Without its unused arguments, a program that reads no rows would not know its devices.
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
-    placement = state._plan.placement.beside(state, ids)
-    with placement.automatic():
-        held, stores = state._opened(placement)
-        table = held[position]
-        flat = from_start(as_automatic(ids).ravel(), len(table))
-        rows = stores[position].look_up(flat) if position in stores else table[flat]
-        rows = jnp.where(per_row(flat < len(table), rows), rows, jnp.nan)
-        return placement.hand_over(rows.reshape(ids.shape + table.shape[1:]), PartitionSpec())
+    here, shape = state._plan.placement.beside(state, ids), state._types()[position].shape
+    with here.automatic(), jax.numpy_dtype_promotion("standard"):
+        flat = from_start(as_automatic(ids).ravel(), shape[0])
+        inside, held = jnp.minimum(flat, shape[0] - 1), leaves_by_position(state._stores(here))
+        if position in held and flat.size:
+            store, table, leaf = held[position]
+            each = math.prod(store.group.leads[table][1:])
+            within = (inside[:, None] * each + jnp.arange(each, dtype=jnp.int32)[None]).ravel()
+            rows = store.open([store.placed(table, within)], [leaf])[1][0][leaf]
+        elif position in held:
+            rows = jnp.zeros(0, state._types()[position].dtype)
+        else:
+            rows = as_automatic(state._dense[position])[inside]
+        rows = rows.reshape(len(flat), *shape[1:])
+        rows = jnp.where(per_row(flat < shape[0], rows), rows, jnp.nan)
+        return here.hand_over(rows.reshape(ids.shape + shape[1:]), PartitionSpec())  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
-def evaluate(fn: Fixed, state: TrainerState, batch: Batch) -> Any:
-    def as_loss(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
-        return jnp.zeros(()), fn.value(*args, **kwargs)
-
-    loss, placement = trace_on_state(as_loss, True, state, batch)
-    with placement.automatic():
-        held, stores = state._opened(placement)
-        on_rows, _, rows = open_rows(loss, held[: len(state._plan.skeleton.names)], stores)
-        return placement.hand_over(on_rows.value(rows)[1], PartitionSpec())
-
-
-def find_table(plan: TrainerPlan, table: Any) -> int:
-    """The position of the parameter that `table` stands for in `Trainer.rows`."""
-    names = plan.skeleton.names
-    if table is None:
-        found = plan.tables or list(range(len(names)))
-    elif callable(table):
+def find_array(plan: TrainerPlan, given: Any, argument: str) -> int:
+    """The position of the array that `given` stands for, as the `argument` "table" or "name"."""
+    names, model = plan.names, plan.origin.recipe.model
+    tables = [n for n, name in enumerate(names) if name in plan.report._tables]
+    usual = plan.positions_in(model)[1] if argument == "table" else list(range(len(names)))
+    if given is None:
+        sparse = [n for n in tables if names[n] in plan.report.sparse]
+        found = (sparse or tables or usual) if argument == "table" else []
+    elif callable(given):
         try:
-            found = plan.skeleton.picked_by(table)
+            found = plan.positions_in(lambda state: given(model(state)))[1]
         except (AttributeError, LookupError, TypeError) as error:
             raise GraphError(
-                f"The function given as table at {short(current_line())} raised {error!r}. It "
-                f"must pick one of {list(names)} from the parameters, and compute nothing. To "
-                "compute with rows, use trainer.evaluate."
+                f"The function given as {argument} at {short(current_line())} raised {error!r}. It "
+                f"must pick one of {[names[n] for n in usual]}, and compute nothing. To compute "
+                "with rows, use trainer.evaluate."
             ) from error
     else:
-        found = [n for n, name in enumerate(names) if name == table]
-        found = found or [n for n, name in enumerate(names) if str(table) in _keys(name)]
+        keys = [[key for key in _keys(name) if key != "value"] or [""] for name in names]
+        by_key = [n for n in usual if str(given) in keys[n]]
+        closer = [
+            n for n in by_key if (n in tables if argument == "table" else keys[n][-1] == str(given))
+        ]
+        found = [n for n, name in enumerate(names) if name == given] or closer or by_key
     if len(found) == 1:
         return found[0]
-    choices = [names[n] for n in found or plan.tables or range(len(names))]
-    hint = "" if found else did_you_mean(str(table), {k for name in names for k in _keys(name)})
+    choices = [names[n] for n in found or (tables if argument == "table" else ()) or usual]
+    hint = "" if found else did_you_mean(str(given), {k for name in names for k in _keys(name)})
     raise GraphError(
-        f"The call at {short(current_line())} has table={table!r}, which fits "
-        f"{'several parameters' if found else 'no parameter'}. Name one of {choices}.{hint}"
+        f"The call at {short(current_line())} has {argument}={given!r}, which fits "
+        f"{'several arrays' if found else 'no array'}. Name one of {choices}.{hint}"
     )
 
 

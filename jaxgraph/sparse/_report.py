@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxgraph._core import Node, Note
 from jaxgraph._display import abridge, html_table, printable
@@ -23,6 +24,15 @@ class Unproved(Exception):
         self.reason, self.node = reason, node
 
 
+class Remark(NamedTuple):
+    name: str
+    treatment: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.treatment}: {self.reason}"
+
+
 @dataclass(frozen=True, repr=False)
 class TableReport:
     sparse: tuple[str, ...]
@@ -31,12 +41,13 @@ class TableReport:
     """One for each parameter that is looked up and yet is dense."""
     whole_passes: int = 0
     """How often a `Trainer` has had to visit every row of a sparse table."""
-    _remarks: tuple[tuple[str, str, str], ...] = ()
-    """For arrays that may not be meant as parameters: the path, what is done with it, and why."""
+    _remarks: tuple[Remark, ...] = ()
+    _tables: frozenset[str] = frozenset()
+    """The paths of all that are looked up, sparse or dense."""
 
     def __str__(self) -> str:
         lines = [f"{name} is sparse." for name in self.sparse] + list(map(str, self.notes))
-        remarks = [f"{name} is {done}: {why}" for name, done, why in self._remarks]
+        remarks = list(map(str, self._remarks))
         return "\n".join(map(printable, (lines or [_NO_TABLES]) + remarks + self._passes()))
 
     def __repr__(self) -> str:
@@ -63,15 +74,23 @@ class TableReport:
 
 
 def write_report(
-    skeleton: Skeleton, tables: Sequence[int], obstacles: Mapping[int, Unproved]
+    names: Sequence[str],
+    tables: Sequence[int],
+    obstacles: Mapping[int, Unproved],
+    remarks: tuple[Remark, ...] = (),
 ) -> TableReport:
-    names = skeleton.names
     notes = tuple(
         Note(f"{names[table]}{_IS_DENSE}{obstacle.reason}", obstacle.node)
         for table, obstacle in sorted(obstacles.items())
     )
-    remarks = [(name, "held fixed", _NO_PARAM) for name in skeleton.buffers]
-    if any(name.startswith(_LINEN_STATISTICS) for name in names):
+    every = frozenset(names[table] for table in (*tables, *obstacles))
+    return TableReport(tuple(names[table] for table in tables), notes, 0, remarks, every)
+
+
+def buffer_remarks(skeleton: Skeleton) -> tuple[Remark, ...]:
+    """For the arrays that may not be meant as parameters."""
+    remarks = [Remark(name, "held fixed", _NO_PARAM) for name in skeleton.buffers]
+    if any(name.startswith(_LINEN_STATISTICS) for name in skeleton.names):
         why = "to jax.grad it is a parameter. To hold it fixed, pass it in the batch instead."
-        remarks.append((_LINEN_STATISTICS, "trained", why))
-    return TableReport(tuple(names[table] for table in tables), notes, _remarks=tuple(remarks))
+        remarks.append(Remark(_LINEN_STATISTICS, "trained", why))
+    return tuple(remarks)

@@ -1,28 +1,25 @@
-"""A sparse table as whole arrays. Each shard is a table of its own, with its own ledger."""
+"""Sparse tables as whole arrays. Each shard is a table of its own, with its own ledger."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgraph._core import Node
-from jaxgraph._jax.interpreter import Values
-from jaxgraph._row_sparse import split_like
+from jaxgraph._row_sparse import distinct, per_row, put_rows, split_like
 
-from ._loss import Reads
 from ._mesh import Route, Shards, find_route
 from ._optimizer import (
     HistoryLayout,
     Ledger,
-    TablePlan,
-    TableStep,
+    Shard,
+    Tables,
     Touched,
     all_rows,
-    combine_shards,
     new_ledger,
     read_touched,
 )
@@ -30,6 +27,23 @@ from ._optimizer import (
 # A shard must have room for all ids, and expects only its part of them. It works through them in
 # pieces, this many for that part, and stops at the last id.
 _PIECES = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tables that a step treats alike. They are stored end to end, and so compile once."""
+
+    members: tuple[tuple[int, ...], ...]
+    """For each table, where its leaves lie among the arrays of the state."""
+    leads: tuple[tuple[int, ...], ...]
+    """For each table, the sizes of the axes that number its rows."""
+    layout: HistoryLayout
+    room: int
+    """How many rows of a shard can be listed as pending."""
+
+    @property
+    def positions(self) -> list[int]:
+        return [position for member in self.members for position in member]
 
 
 class Opened(NamedTuple):
@@ -41,120 +55,140 @@ class Opened(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    layout: HistoryLayout
+    group: Group
     shards: Shards
     ledger: Ledger
     leaves: list[Array]
+    """Each has the rows along its first axis."""
 
     @classmethod
-    def new(cls, layout: HistoryLayout, shards: Shards, leaves: list[Array]) -> "Store":
-        def local(leaves: list[Array]) -> Ledger:
-            return new_ledger(layout, leaves).stacked()
+    def new(cls, group: Group, shards: Shards, arrays: Sequence[Any]) -> "Store":
+        """From the arrays of a state, which are copied."""
+        tables = _tables(group, shards)
 
-        ledger = shards.on_each(local, shards.by_row, shards.by_row)(leaves)
-        return cls(layout, shards, ledger, leaves)
+        def local(members: list[list[Array]]) -> tuple[Ledger, list[Array]]:
+            leaves = [jnp.copy(jnp.concatenate(parts)) for parts in zip(*members, strict=True)]
+            return new_ledger(group.layout, leaves, tables, group.room).stacked(), leaves
 
-    @property
-    def pieces(self) -> int:
-        return 1 if self.shards.count == 1 else _PIECES * self.shards.count
+        members = [
+            [jax.lax.collapse(arrays[position], 0, len(lead)) for position in member]
+            for member, lead in zip(group.members, group.leads, strict=True)
+        ]
+        return cls(group, shards, *shards.on_each(local, shards.by_row, shards.by_row)(members))
 
-    def whole(self, wanted: Sequence[int]) -> list[Array]:
-        """New arrays that hold these leaves up to date, sharded as they are here."""
-        return self._on_each(partial(all_rows, self.layout, wanted=wanted), self.shards.by_row)
+    def whole(self, wanted: Collection[int]) -> dict[int, Array]:
+        """New arrays, up to date, for those of these positions in the state that it holds."""
+        group, tables = self.group, _tables(self.group, self.shards)
+        places = {
+            position: (table, leaf)
+            for table, member in enumerate(group.members)
+            for leaf, position in enumerate(member)
+            if position in wanted
+        }
+        leaves = sorted({leaf for _, leaf in places.values()})
 
-    def open(self, ids: Sequence[Array]) -> tuple[Opened, list[Array]]:
-        """Read the rows in several lists of ids. Also gives the table's rows for each list."""
+        def local(shard: Shard) -> dict[int, Array]:
+            found = all_rows(shard.layout, shard.ledger, shard.leaves, leaves)
+            return {
+                position: found[leaves.index(leaf)][tables.starts[table] :][: tables.sizes[table]]
+                for position, (table, leaf) in places.items()
+            }
+
+        return {
+            position: x.reshape(*group.leads[places[position][0]], *x.shape[1:])
+            for position, x in self.on_each(local, self.shards.by_row).items()
+        }
+
+    def placed(self, table: int, ids: Array) -> Array:
+        """Where in the store these rows of one of its tables lie."""
+        tables = _tables(self.group, self.shards)
+        gap = sum(tables.sizes) - tables.sizes[table]
+        if gap and self.shards.count > 1:
+            ids = ids + ids // tables.sizes[table] * gap
+        return ids + tables.starts[table] if tables.starts[table] else ids
+
+    def open(
+        self, ids: Sequence[Array], wanted: Collection[int], touched: Touched | None = None
+    ) -> tuple[Opened, list[dict[int, Array]]]:
+        """Read the rows in several lists of ids, and give the `wanted` leaves for each list.
+
+        The gradients in `touched` count as further leaves.
+        """
         shards, total = self.shards, len(self.leaves[0])
 
-        def local(ledger: Ledger, leaves: list[Array], ids: list[Array]) -> Any:
+        def local(shard: Shard, ids: list[Array], touched: Touched | None) -> Any:
             route = find_route(shards, jnp.concatenate(ids), total)
-            rows, owned = read_touched(self.layout, ledger, leaves, route.owned, self.pieces)
+            rows, owned = _read(shard, route.owned)
             route = route._replace(owned=owned)
-            return Opened(route, rows), split_like(route.deliver(shards, rows[0]), ids)
+            every = [*rows, *(_gradients_at(touched, owned) if touched else ())]
+            found = {leaf: split_like(route.deliver(shards, every[leaf]), ids) for leaf in wanted}
+            return Opened(route, rows), found
 
         # Each list is divided by itself, as the batch that it comes from is.
-        lists = [shards.padded(x, total) for x in ids if x.size]
-        lists = lists or [jnp.full(shards.devices, total, jnp.int32)]
-        opened, found = self._on_each(local, shards.by_device, by_device=[lists])
-        supply = iter(found)
-        return opened, [(next(supply) if x.size else found[0])[: x.size] for x in ids]
+        lists = [shards.padded(x, total) for x in ids] or [
+            jnp.full(shards.devices, total, jnp.int32)
+        ]
+        opened, found = self.on_each(local, shards.by_device, by_device=[lists, touched])
+        return opened, [{n: found[n][at][: len(x)] for n in wanted} for at, x in enumerate(ids)]
 
-    def look_up(self, ids: Array) -> Array:
-        return self.open([ids])[1][0]
+    def touched(self, opened: Opened, grads: Sequence[Sequence[Array]]) -> Touched:
+        """The opened rows and the pending ones. Each gradient has a row for each id that was read."""
+        shards = self.shards
 
-    def touched(self, opened: Opened, reads: Sequence[Reads], grads: Sequence[Array]) -> Touched:
-        """The opened rows with their gradients, given a gradient for each id that was read."""
-        shards, dtype = self.shards, self.leaves[0].dtype
+        def local(shard: Shard, opened: Opened, grads: list[list[Array]]) -> Touched:
+            route = opened.route
+            sums = [route.collect(shards, jnp.concatenate(parts)) for parts in grads]
+            if shard.ledger.pending is None:
+                return Touched(route.owned, opened.rows, sums)
+            listed = jnp.concatenate([route.owned, shard.ledger.pending])
+            ids, slots = distinct(listed, len(shard.leaves[0]))
+            slots = jnp.where(listed < len(shard.leaves[0]), slots, len(ids))[: len(route.owned)]
+            sums = [put_rows(jnp.zeros((len(ids), *x.shape[1:]), x.dtype), slots, x) for x in sums]
+            rows, ids = _read(shard, ids)
+            return Touched(ids, rows, sums)
 
-        def local(route: Route, counts: list[Array], grads: list[Array]) -> Array:
-            total = route.collect(shards, jnp.concatenate(grads), jnp.concatenate(counts))
-            return total.astype(dtype)
+        grads = [[shards.padded(x, 0) for x in parts] for parts in grads]
+        return self.on_each(local, shards.by_device, by_device=[opened, grads])  # type: ignore[no-any-return]
 
-        is_used = [x.ids.size > 0 for x in reads]
-        if not any(is_used):
-            return Touched(opened.route.owned, opened.rows, jnp.zeros_like(opened.rows[0]))
-        counts = [shards.padded(x.has_gradient, False) for x in itertools.compress(reads, is_used)]
-        grads = [shards.padded(x, 0) for x in itertools.compress(grads, is_used)]
-        collect = shards.on_each(local, shards.by_device, shards.by_device)
-        return Touched(opened.route.owned, opened.rows, collect(opened.route, counts, grads))
-
-    def all_touched(self, grad: Array) -> Touched:
-        """Every row, with a gradient as large as the table."""
-
-        def local(ledger: Ledger, leaves: list[Array], grad: Array) -> Touched:
-            ids = jnp.arange(len(grad), dtype=jnp.int32)
-            rows, ids = read_touched(self.layout, ledger, leaves, ids, 1)
-            return Touched(ids, rows, grad)
-
-        return self._on_each(local, self.shards.by_device, by_row=[grad])
-
-    def _on_each(
+    def on_each(
         self,
         local: Callable[..., Any],
         outputs: Any,
         by_row: Sequence[Any] = (),
         by_device: Sequence[Any] = (),
     ) -> Any:
-        """Call `local(ledger, leaves, *by_row, *by_device)` on each device's parts of those."""
+        """Call `local(shard, *by_row, *by_device)` on each device's parts of those."""
+        group, shards = self.group, self.shards
+        pieces = _PIECES * shards.count if shards.count > 1 else 1
+        shard = partial(Shard, group.layout, _tables(group, shards), pieces=pieces)
 
         def run(by_row: Sequence[Any], by_device: Sequence[Any]) -> Any:
-            return local(by_row[0].unstacked(), *by_row[1:], *by_device)
+            return local(shard(by_row[0].unstacked(), by_row[1]), *by_row[2:], *by_device)
 
-        run = self.shards.on_each(run, (self.shards.by_row, self.shards.by_device), outputs)
+        run = shards.on_each(run, (shards.by_row, shards.by_device), outputs)
         return run([self.ledger, self.leaves, *by_row], by_device)
 
 
-@dataclass(frozen=True)
-class StoreStep:
-    """One optimizer step on every shard of a table."""
+def leaves_by_position(stores: Sequence[Store]) -> Mapping[int, tuple[Store, int, int]]:
+    """For each array of a state that they hold: its store, its table there, and which leaf it is."""
+    return {
+        position: (store, table, leaf)
+        for store in stores
+        for table, member in enumerate(store.group.members)
+        for leaf, position in enumerate(member)
+    }
 
-    plan: TablePlan
-    store: Store
-    touched: Touched
-    shared: Values
 
-    def reduce(self, node: Node) -> Array:
-        """A reduction over the rows of all shards."""
-        parts = self._on_each(lambda step: step.reduce(node)[None])
-        return combine_shards(node, self.store.shards.everywhere(parts))
+def _tables(group: Group, shards: Shards) -> Tables:
+    return Tables(tuple(math.prod(lead) // shards.count for lead in group.leads))
 
-    def finish(self) -> tuple[list[Array], Ledger]:
-        """The table's leaves and ledger after the step."""
 
-        def local(step: TableStep) -> tuple[list[Array], Ledger]:
-            leaves, ledger = step.finish()
-            return leaves, ledger.stacked()
+def _read(shard: Shard, ids: Array) -> tuple[list[Array], Array]:
+    return read_touched(shard.layout, shard.ledger, shard.leaves, ids, shard.pieces)
 
-        return self._on_each(local)
 
-    def _on_each(self, act: Callable[[TableStep], Any]) -> Any:
-        outside, store = self.plan.rowwise.outside, self.store
-
-        def local(ledger: Ledger, leaves: list[Array], parts: list[Array], touched: Touched) -> Any:
-            by_row = dict(zip(outside, parts, strict=True))
-            return act(
-                TableStep(self.plan, ledger, leaves, touched, store.pieces, self.shared, by_row)
-            )
-
-        parts = self.shared.arrays(outside)
-        return store._on_each(local, store.shards.by_row, [parts], [self.touched])
+def _gradients_at(touched: Touched, ids: Array) -> list[Array]:
+    slots = jnp.searchsorted(touched.ids, ids)
+    is_touched = touched.ids.at[slots].get(mode="clip") == ids
+    found = (x.at[slots].get(mode="clip") for x in touched.grads)
+    return [jnp.where(per_row(is_touched, x), x, 0) for x in found]

@@ -1,24 +1,42 @@
 """Gradients that are as small as the rows looked up."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Var
 
+from jaxgraph._core import Graph, Node
+from jaxgraph._core.signature import Template, is_array
 from jaxgraph._core.trace import check_callable
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._jax.meshes import typed_sharding
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._row_sparse import RowSparse, distinct, split_like, sum_rows
+from jaxgraph._jax.types import shape_of
+from jaxgraph._row_sparse import RowSparse, distinct, sum_rows
 
-from ._loss import TracedLoss
-from ._parameters import Skeleton, as_dense
-from ._report import TableReport, write_report
+from ._lookups import (
+    Reads,
+    RowIds,
+    Runner,
+    StepGraph,
+    Sums,
+    find_sums,
+    follow_all,
+    in_order,
+    joined,
+    node_tasks,
+)
+from ._lookups.by_row import WIDE_ROW
+from ._mesh import automatic_values
+from ._parameters import Skeleton, abstract, as_dense, differentiated
+from ._report import TableReport, Unproved, buffer_remarks, write_report
 
 
 def value_and_grad(
@@ -55,52 +73,15 @@ class ValueAndGrad:
             ) from None
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        traced, skeleton, trained = self._trace(args, kwargs)
-        tables = traced.tables
-        for table in tables:
-            if any(typed_sharding(trained[table]).spec[:1]):
-                raise GraphError(
-                    f"{skeleton.names[table]}, passed at {short(current_line())}, has its rows "
-                    "split along an Explicit axis, which sparse.value_and_grad cannot follow. "
-                    "Use sparse.Trainer, or a mesh with Auto axes."
-                )
-
-        def read(table: int, ids: Array) -> tuple[Array, Array]:
-            array = trained[table]
-            return (array[ids], ids) if isinstance(array, RowSparse) else _read(array, ids)
-
-        dense = [None if number in tables else as_dense(x) for number, x in enumerate(trained)]
-        loss = traced.on_rows(tables, dense, lambda table, ids: read(table, ids)[0])
-        rows, reads = {}, {}
-        for table in tables:
-            ids, has_gradient = map(jnp.concatenate, zip(*loss.reads(table), strict=True))
-            found, ids = read(table, ids)
-            rows[table] = split_like(found, [part.ids for part in loss.reads(table)])
-            reads[table] = ids, has_gradient
-        result, grads = loss.value_and_grad(rows)
-        leaves: list[Any] = [grads[number] for number in range(len(trained))]
-        for table, (ids, has_gradient) in reads.items():
-            shape, dtype = trained[table].shape, traced.dtype_of(table)
-            unique, slots = distinct(jnp.where(has_gradient, ids, shape[0]), shape[0])
-            slots = jnp.where(has_gradient, slots, len(unique))
-            summed = sum_rows(jnp.concatenate(grads[table]), slots, len(unique))
-            leaves[table] = RowSparse(summed.astype(dtype), unique, shape)
-        # Zeros keep the structure of the model, which optax needs. One empty slot costs no table.
-        zeros = [
-            RowSparse.empty(x.shape, x.dtype, 1) if is_table else jnp.zeros(x.shape, x.dtype)
-            for x, is_table in zip(skeleton.buffers.values(), traced.buffer_is_table(), strict=True)
-        ]
-        by_argument = skeleton.trainable(leaves, zeros)
+        gradient = self._trace(args, kwargs)
+        result, by_argument = gradient.run()
         return result, by_argument[0] if self._is_single else by_argument
 
     def report(self, *args: Any, **kwargs: Any) -> TableReport:
         """Which parameters get row-sparse gradients for these arguments, and why others do not."""
-        traced, skeleton, _ = self._trace(args, kwargs)
-        return write_report(skeleton, traced.tables, traced.obstacles)
+        return self._trace(args, kwargs).report()
 
-    def _trace(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[TracedLoss, Skeleton, list[Any]]:
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Gradient":
         positions = [n % len(args) for n in self._argnums if -len(args) <= n < len(args)]
         if not positions or len(set(positions)) != len(self._argnums):
             raise GraphError(
@@ -113,9 +94,132 @@ class ValueAndGrad:
             return self._fun(*given.values(), **kwargs)
 
         names = ["params"] if self._is_single else [f"args[{n}]" for n in positions]
-        skeleton, trained, carried = Skeleton.split(tuple(args[n] for n in positions), names)
-        traced = TracedLoss(loss, self._has_aux, skeleton, trained, carried)
-        return traced, skeleton, trained
+        parts = Skeleton.split(tuple(args[n] for n in positions), names)
+        return _Gradient(loss, self._has_aux, *parts)
+
+
+class _Gradient:
+    """`jax.value_and_grad`, traced for one call. Its first results are the gradients."""
+
+    def __init__(
+        self,
+        loss: Callable[[Any], Any],
+        has_aux: bool,
+        skeleton: Skeleton,
+        trained: list[Any],
+        carried: list[Any],
+    ) -> None:
+        self._skeleton, self._trained, self._carried = skeleton, trained, carried
+
+        def flat(trained: list[Any], carried: list[Any]) -> list[Any]:
+            result, grads = differentiated(loss, has_aux, skeleton)(trained, carried)
+            self._layout, arrays = Template.split(result, is_array)
+            return [*grads, *arrays]
+
+        stand_ins = [x if is_array(x) else abstract(x) for x in trained]
+        graph = Graph.from_jaxpr(jax.make_jaxpr(flat)(stand_ins, carried))
+        self._step = step = StepGraph(graph, len(graph.inputs))
+        self._reads, self._sums = Reads(), Sums()
+        self._tables: list[int] = []
+        self._obstacles: dict[int, Unproved] = {}
+        for table in (n for n in step.candidates.positions if n < len(trained)):
+            try:
+                self._sums.include(self._terms(table))
+                self._tables.append(table)
+            except Unproved as obstacle:
+                self._obstacles[table] = obstacle
+        self._looked_up = set()
+        for table in self._tables:
+            if reads := follow_all(step.graph, step.before[table], 1):
+                self._reads.include(reads)
+                self._looked_up.add(table)
+
+    def _terms(self, table: int) -> Sums:
+        step, (rows, *row_shape) = self._step, self._trained[table].shape
+        grad = step.graph.outputs[table]
+        sums = find_sums(step.graph, grad, 1)
+        if (
+            isinstance(grad, Var)
+            and (step.index.live_users(grad) or grad in step.rest[:table])
+            and sums.ranks
+        ):
+            raise Unproved("another parameter's gradient is computed from all of its own.")
+        for eqn in step.candidates.lookups[table]:
+            sizes, shape = eqn.params["slice_sizes"], shape_of(eqn.invars[0])
+            is_stack = math.prod(shape[1:]) > max(WIDE_ROW, WIDE_ROW * math.prod(sizes[1:]) // 16)
+            if shape[0] == rows > 1 and (sizes[0] == rows or is_stack):
+                raise Unproved(
+                    f"this {eqn.primitive.name} does not pick whole rows along the first axis, and "
+                    "a RowSparse holds no others. Store the table with its ids on the first axis, "
+                    "or use sparse.Trainer.",
+                    Node(eqn),
+                )
+        if sums.counts.get(grad, 0) > rows and math.prod(row_shape) > WIDE_ROW * rows:  # type: ignore[arg-type]
+            raise Unproved(
+                "it is a stack of tables, which a RowSparse cannot hold. Use sparse.Trainer."
+            )
+        return sums
+
+    def report(self) -> TableReport:
+        skeleton = self._skeleton
+        return write_report(skeleton.names, self._tables, self._obstacles, buffer_remarks(skeleton))
+
+    def run(self) -> tuple[Any, Any]:
+        """What the loss returns, and the gradients in the shape of the arguments."""
+        step, skeleton, trained = self._step, self._skeleton, self._trained
+        for table in self._tables:
+            if any(typed_sharding(trained[table]).spec[:1]):
+                raise GraphError(
+                    f"{skeleton.names[table]}, passed at {short(current_line())}, has its rows "
+                    "split along an Explicit axis, which sparse.value_and_grad cannot follow. "
+                    "Use sparse.Trainer, or a mesh with Auto axes."
+                )
+        read: dict[tuple[int, Hashable], Array] = {}
+
+        def fetch(asked: Sequence[tuple[Var, RowIds]], is_nested: bool) -> list[Array]:
+            found = []
+            for var, (ids, key) in asked:
+                array = trained[table := step.positions[var]]
+                rows, ids = (array[ids], ids) if isinstance(array, RowSparse) else _read(array, ids)
+                found.append(rows)
+                if not is_nested:
+                    read[table, key] = ids
+            return found
+
+        graph = step.graph if self._tables else step.original
+        inputs = [None if n in self._looked_up else as_dense(x) for n, x in enumerate(trained)]
+        values = automatic_values(graph, [*inputs, *self._carried])
+        runner = Runner(graph, values, self._reads, self._sums, fetch, step.identify)
+        with jax.numpy_dtype_promotion("standard"):
+            for node in in_order(graph, node_tasks(graph, self._reads)):
+                runner.run(node)
+            results = values.arrays(graph.outputs)
+            for table in self._tables:
+                # Ids that depend on the read let the caller update the table in place.
+                pieces = [
+                    x._replace(ids=x.ids._replace(array=read.get((table, x.ids.key), x.ids.array)))
+                    for x in runner.pieces(graph.outputs[table])
+                ]
+                results[table] = _summed(
+                    *joined(pieces, graph.outputs[table], 1, 1), trained[table].shape
+                )
+        # Zeros keep the structure of the model, which optax needs. One empty slot costs no table.
+        places = skeleton.buffers_among(range(len(trained), len(graph.inputs)))
+        zeros = [
+            RowSparse.empty(x.shape, x.dtype, 1)
+            if place in step.candidates.positions
+            else jnp.zeros(x.shape, x.dtype)
+            for x, place in zip(skeleton.buffers.values(), places, strict=True)
+        ]
+        grads = skeleton.trainable(results[: len(trained)], zeros)
+        return self._layout.fill(results[len(trained) :]), grads
+
+
+def _summed(ids: Array, rows: Array, counts: Array, shape: tuple[int, ...]) -> RowSparse:
+    unique, slots = distinct(jnp.where(counts, ids, shape[0]), shape[0])
+    return RowSparse(
+        sum_rows(rows, jnp.where(counts, slots, len(unique)), len(unique)), unique, shape
+    )
 
 
 @jax.jit

@@ -174,8 +174,10 @@ def test_a_kernel_that_needs_its_lookup_is_given_up_with_a_warning():
 
     backend = partition.Backend("fused", partition.by_op("gather", "tanh"), lower=lower)
     loss = jg.optimize_for(lambda params, ids: jnp.tanh(params["embed"][ids]).sum(), backend)
+    trainer, state = check_trainer(loss)
     with pytest.warns(UserWarning, match="'fused' cannot take its region at test_after_passes"):
-        check_gradient(loss, PARAMS, IDS, tolerance=1e-5)
+        value = trainer.evaluate(state, loss, IDS)
+    assert_same(value, jax.jit(loss)(trainer.params(state), IDS), 1e-5)
 
 
 def with_a_penalty(region, varying):
@@ -205,7 +207,7 @@ TAKE = jg.Rule(
 @pytest.mark.parametrize(
     ("original", "the_pass", "reason"),
     [
-        (plain, partition.split(everything(lower_for_grad=with_a_penalty)), "'mine' gave deriv"),
+        (plain, partition.split(everything(lower_for_grad=with_a_penalty)), "custom derivative"),
         (lambda p, ids: jnp.sin(leaky_lookup(p["embed"], ids)).sum(), jg.rewrite(TAKE), "lookup"),
         (tied, partition.split("bfloat16"), "dot_general, as in a tied output layer"),
         (tied, partition.split(everything()), "dot_general, as in a tied output layer"),

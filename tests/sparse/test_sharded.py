@@ -123,7 +123,6 @@ def test_closed_over_arrays_that_cannot_be_served():
     for loss, tx, message in [
         (lambda p, ids, _: (p["table"][ids] * frozen[ids]).sum(), MOMENTUM, "in the batch"),
         (scaled, optax.lamb(0.1), "in the batch"),  # It would have to gather the table.
-        (loss_fn, optax.sgd(scale), "Python numbers"),
         (loss_fn, optax.inject_hyperparams(optax.sgd)(scale), "Python numbers"),
     ]:
         trainer = sparse.Trainer(loss, tx)

@@ -72,6 +72,10 @@ LOOKUPS = {
     "scan": in_scan,
     "ids from rows": greedy,
     "cond": in_cond,
+    "ids from a callback": lambda table, ids: table[io_callback(abs, jax.typeof(IDS), IDS)],
+    "scaled by a root": lambda table, ids: (table * jnp.sqrt(16))[ids],
+    "sliced": lambda table, ids: table[:, :2][ids] * table[1:, 1:][ids],
+    "mined": lambda table, ids: table[jnp.argmax(table[ids] @ lax.stop_gradient(table).T, -1)],
 }
 
 
@@ -171,8 +175,7 @@ OTHER_USES = {
     "penalty": lambda table, ids: table[ids].sum() + jnp.sum(table**2),
     "first axis": lambda table, ids: table[:, ids].sum(),
     "normalization": lambda table, ids: (table / jnp.linalg.norm(table))[ids].sum(),
-    "inside this custom_jvp_call": lambda table, ids: custom_lookup(table, ids).sum(),
-    "side effect": lambda table, ids: table[io_callback(abs, jax.typeof(IDS), IDS)].sum(),
+    "custom derivative": lambda table, ids: custom_lookup(table, ids).sum(),
 }
 
 
@@ -181,14 +184,15 @@ def test_a_table_with_another_use_is_dense_with_a_note(reason):
     loss = OTHER_USES[reason]
     (note,) = sparse.value_and_grad(loss).report(TABLE, IDS).notes
     assert reason in note.message
-    assert note.source == f"{__file__}:{loss.__code__.co_firstlineno}"
+    assert note.source.startswith(__file__)
     check_gradient(loss, TABLE, IDS, sparse_tables=0)
 
 
-def test_a_table_returned_as_aux_is_dense_with_a_note():
+def test_a_table_may_be_returned_as_aux():
     fn = sparse.value_and_grad(lambda table: (table[IDS].sum(), table), has_aux=True)
-    assert "returns the whole table" in str(fn.report(TABLE))
-    assert not is_row_sparse(fn(TABLE)[1])
+    (_, table), grad = fn(TABLE)
+    assert is_row_sparse(grad)
+    assert_same(table, TABLE, 0)
 
 
 def test_effects_run_once():

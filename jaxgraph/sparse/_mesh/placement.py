@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,10 +56,12 @@ class MeshPlacement:
 
     def hand_over(self, arrays: Any, spec: PartitionSpec | None) -> Any:
         """Pin results, and give them the types that the user's mesh calls for."""
-        arrays = jax.tree.map(lambda x: self.pin(x, spec), arrays)
-        if not self.mesh.explicit_axes:
-            return arrays
-        return jax.tree.map(lambda x: retype(x, self.mesh, spec or PartitionSpec()), arrays)
+
+        def placed(x: Any) -> Any:
+            x = self.pin(x, spec)
+            return retype(x, self.mesh, spec or PartitionSpec()) if self.mesh.explicit_axes else x
+
+        return jax.tree.map(lambda x: placed(x) if isinstance(x, jax.Array) else x, arrays)
 
     def with_hidden_tables(
         self, tables: Collection[int], trained: Sequence[Any], names: Sequence[str]
@@ -95,18 +97,36 @@ class MeshPlacement:
                 f"its first axis alone: {_BY_ROWS}."
             )
 
-    def with_state(self, params: Any, opt_state: Any, owners: dict[int, int]) -> MeshPlacement:
-        """Add the optimizer's state. `owners` has the table of each leaf of a sparse table."""
-        found = [*zip(jax.tree.leaves_with_path(params), self.specs, strict=False)]
-        specs = list(self.specs[: len(found)])
-        for path, leaf in jax.tree.leaves_with_path(opt_state):
-            if self.mesh.empty:
-                specs.append(None)
-            elif len(specs) in owners:
-                specs.append(self.shards(owners[len(specs)]).by_row)
-            else:
-                specs.append(_like_its_parameter(path, leaf, found))
-        return replace(self, specs=tuple(specs))
+    def with_state(self, params: Any, opt_state: Any, others: Sequence[Any]) -> MeshPlacement:
+        """Add an optimizer's state for these parameters, and other arrays, which stay as they lie."""
+        found = [*zip(jax.tree.leaves_with_path(params), self.specs, strict=True)]
+        specs = [_like_its_parameter(*x, found) for x in jax.tree.leaves_with_path(opt_state)]
+        for array in others:
+            sharding = (
+                typed_sharding(array)
+                if isinstance(array, jax.core.Tracer)
+                else getattr(array, "sharding", None)
+            )
+            is_here = (
+                isinstance(sharding, NamedSharding) and sharding.mesh.abstract_mesh == self.mesh
+            )
+            specs.append(_spec_of(array, sharding) if is_here else PartitionSpec())
+        return replace(self, specs=(*self.specs, *(None if self.mesh.empty else x for x in specs)))
+
+    def with_leaves(self, tables: Iterable[Sequence[int]]) -> MeshPlacement:
+        """Put the other leaves of each sparse table where its first one is."""
+        rows = {leaf: self.shards(table).by_row for table, *leaves in tables for leaf in leaves}
+        specs = (rows.get(n, spec) for n, spec in enumerate(self.specs))
+        return self if self.mesh.empty else replace(self, specs=tuple(specs))
+
+    def typed(self, array: jax.ShapeDtypeStruct, spec: PartitionSpec | None) -> Any:
+        """The type that `hand_over` gives an array."""
+        if not self.mesh.explicit_axes:
+            return array
+        entries = [tuple(a for a in axes_of(x) if a in self.mesh.explicit_axes) for x in spec or ()]
+        return array.update(
+            sharding=NamedSharding(self.mesh, PartitionSpec(*(x or None for x in entries)))
+        )
 
     def _most_shards(self, table: Any) -> PartitionSpec:
         axes = _row_axes(typed_sharding(table).spec)
@@ -132,7 +152,7 @@ def find_placement(
             return MeshPlacement(NO_MESH, (None,) * len(trained)), None
         else:
             meshes.setdefault(sharding.mesh, name)
-            specs.append(None if is_traced and sharding.mesh.auto_axes else sharding.spec)
+            specs.append(_spec_of(array, sharding))
     devices = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
     if len(devices) > 1 or len({mesh.abstract_mesh for mesh in meshes}) > 1:
         (one, first), *_, (other, second) = meshes.items()
@@ -174,6 +194,11 @@ def _check_kind(name: str, sharding: Any) -> None:
     else:
         return
     raise GraphError(f"{name}, passed at {short(current_line())}, {fault}. Use {_BY_ROWS}.")
+
+
+def _spec_of(array: Any, sharding: Any) -> PartitionSpec | None:
+    is_hidden = isinstance(array, jax.core.Tracer) and sharding.mesh.auto_axes
+    return None if is_hidden else sharding.spec
 
 
 def _row_axes(spec: PartitionSpec | None) -> tuple[str, ...]:

@@ -31,9 +31,9 @@ class Direct(NamedTuple):
         """The row for each id that this device asked for, given the rows of `owned`."""
         return rows.at[self.slots].get(mode="clip")
 
-    def collect(self, _: Shards, grads: Array, counts: Array) -> Array:
-        """For each row of `owned`, the sum of the gradients that count, from all devices."""
-        return sum_rows(grads, jnp.where(counts, self.slots, len(self.owned)), len(self.owned))
+    def collect(self, _: Shards, grads: Array) -> Array:
+        """For each row of `owned`, the sum of the gradients from all devices."""
+        return sum_rows(grads, self.slots, len(self.owned))
 
 
 class Exchange(NamedTuple):
@@ -64,7 +64,7 @@ class Exchange(NamedTuple):
         nothing = jnp.zeros((len(self.turns), *rows.shape[1:]), rows.dtype)
         return lax.fori_loop(jnp.int32(0), self._rounds(width), one_round, nothing)
 
-    def collect(self, shards: Shards, grads: Array, counts: Array) -> Array:
+    def collect(self, shards: Shards, grads: Array) -> Array:
         width, row_shape = self._width(shards), grads.shape[1:]
         size = shards.count * width
 
@@ -72,7 +72,7 @@ class Exchange(NamedTuple):
             return total.at[part[0]].add(part[1], mode="drop"), None
 
         def one_round(number: Array, total: Array) -> Array:
-            is_due = counts & (self.turns // width == number)
+            is_due = self.turns // width == number
             places = jnp.where(is_due, self.owners * width + self.turns % width, size)
             message = sum_rows(grads, places, size).reshape(shards.count, width, *row_shape)
             received, slots = _swap(shards, message), self._slots_in(number, width)

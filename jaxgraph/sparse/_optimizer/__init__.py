@@ -1,28 +1,31 @@
-"""Running a stock optax update on some rows of a table, with the result of running it on all.
+"""Running a step's update on some rows of a table, with the result of running it on all.
 
-`traced` traces the update. `rowwise` proves that it treats rows independently. `idle` derives
-what it does to a row with a zero gradient, in the algebra of `forms`. `layout` sizes a record of
-those idle steps, `history` keeps it, and `catch_up` applies it. `table` takes a step.
-`buffers` keeps the optimizer away from what is not trained.
+`rowwise` proves that it treats rows independently. `idle` derives what it does to a row with a
+zero gradient, in the algebra of `forms`, and `dynamics` and `plan` find the closed form. `layout`
+sizes a record of idle steps, `history` and `gram` keep it, and `catch_up` applies it. `update`
+takes a step.
 """
 
-from .buffers import Optimizer
 from .catch_up import Ledger, all_rows, new_ledger, read_touched
 from .layout import HistoryLayout
-from .table import TablePlan, TableStep, Touched, combine_shards
-from .traced import TracedUpdate, initial_state
+from .plan import TablePlan
+from .rowwise import RowWise, SomeRows
+from .tables import Tables, reduce
+from .update import Shard, ShardStep, Touched, zero_gradients
 
 __all__ = [
     "HistoryLayout",
     "Ledger",
-    "Optimizer",
+    "RowWise",
+    "Shard",
+    "ShardStep",
+    "SomeRows",
     "TablePlan",
-    "TableStep",
+    "Tables",
     "Touched",
-    "TracedUpdate",
     "all_rows",
-    "combine_shards",
-    "initial_state",
     "new_ledger",
     "read_touched",
+    "reduce",
+    "zero_gradients",
 ]

@@ -1,7 +1,7 @@
 """Bringing rows up to date: the bookkeeping of a table, and the use of its history."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,22 +11,27 @@ from jaxgraph._jax.fence import fenced, prefetch
 from jaxgraph._row_sparse import per_row
 
 from .chunks import cut, over_chunks, over_pieces, paste
+from .gram import Gram
 from .history import History, Maps, new_history
 from .layout import Grid, HistoryLayout
 from .scalars import raise_to
+from .tables import Tables
 
 # A longer sum than this takes too long to compile as one fused expression.
 _FUSED_POINTS = 24
 
 
 class Ledger(NamedTuple):
-    """The bookkeeping of one table. The first two are None if idle rows never change."""
+    """The bookkeeping of one shard. A part that its layout does not call for is None."""
 
     stamps: Array | None
     """The step of the history at which each row was stored."""
     history: History | None
+    gram: Gram | None
+    pending: Array | None
+    """The rows whose resting leaves are not zero, and then empty slots."""
     is_healthy: Array
-    """False while some row is not finite, when the closed form does not hold."""
+    """False while the closed form does not hold for some row, as for one that is not finite."""
     passes: Array
 
     def stacked(self) -> "Ledger":
@@ -38,18 +43,38 @@ class Ledger(NamedTuple):
 
     def _with_scalars(self, change: Callable[[Array], Array]) -> "Ledger":
         history = self.history and self.history._replace(clock=change(self.history.clock))
-        return Ledger(self.stamps, history, change(self.is_healthy), change(self.passes))
+        return self._replace(
+            history=history, is_healthy=change(self.is_healthy), passes=change(self.passes)
+        )
 
 
-def new_ledger(layout: HistoryLayout, leaves: Sequence[Array]) -> Ledger:
-    def check(start: Array, size: int, is_healthy: Array) -> Array:
-        return is_healthy & healthy_rows(layout, [cut(x, start, size) for x in leaves]).all()
+def new_ledger(layout: HistoryLayout, leaves: Sequence[Array], tables: Tables, room: int) -> Ledger:
+    """For rows that are up to date. It can list `room` rows as pending."""
 
-    rows = len(leaves[0])
-    is_healthy, passes = over_chunks(rows, check, jnp.array(True)), jnp.zeros((), jnp.int32)
-    if not layout.links:
-        return Ledger(None, None, is_healthy, passes)
-    return Ledger(jnp.zeros(rows, jnp.int32), new_history(layout), is_healthy, passes)
+    def check(start: Array, size: int, carry: tuple[Array, Gram | None]) -> Any:
+        (is_healthy, gram), rows = carry, [cut(x, start, size) for x in leaves]
+        is_fine = healthy_rows(layout, rows) & ~is_pending(layout, rows)
+        return is_healthy & is_fine.all(), gram and gram.with_chunk(layout, tables, rows, start)
+
+    count, found = len(leaves[0]), (jnp.array(True), Gram.empty(layout, tables))
+    if layout.watched or layout.resting:
+        found = over_chunks(count, check, found)
+    return Ledger(
+        jnp.zeros(count, jnp.int32) if layout.links else None,
+        new_history(layout) if layout.links else None,
+        found[1],
+        jnp.full(room, count, jnp.int32) if layout.resting else None,
+        found[0],
+        jnp.zeros((), jnp.int32),
+    )
+
+
+def is_pending(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
+    """For each row, whether it holds gradients that are yet to be applied."""
+    found = jnp.zeros(len(rows[0]), bool)
+    for leaf in layout.resting:
+        found |= (rows[leaf] != 0).any(axis=tuple(range(1, rows[leaf].ndim)))
+    return found
 
 
 def healthy_rows(layout: HistoryLayout, rows: Sequence[Array]) -> Array:

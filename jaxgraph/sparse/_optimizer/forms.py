@@ -1,7 +1,8 @@
 """An algebra for the values of an idle row, as functions of that row's table entry and state.
 
 The entry and the state are the row's leaves, numbered from 0. A form is a sum of terms, each a
-scalar times at most one leaf and one curve. An operation whose result is no such sum gives None.
+scalar times at most one leaf and either a curve or a second leaf. An operation whose result is no
+such sum gives None.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ class Curve:
 class Monomial(NamedTuple):
     leaf: int | None = None
     curve: Curve | None = None
+    second: int | None = None
 
 
 CONSTANT = Monomial()
@@ -65,7 +67,7 @@ def constant_of(form: Form) -> Scalar:
 
 
 def leaves_of(form: Form) -> set[int]:
-    plain = {term.leaf for term in form if term.leaf is not None}
+    plain = {leaf for term in form for leaf in (term.leaf, term.second) if leaf is not None}
     return plain | {term.curve.leaf for term in form if term.curve}
 
 
@@ -82,11 +84,13 @@ def multiply(a: Form, b: Form) -> Form | None:
     product: Form = {}
     for left, x in a.items():
         for right, y in b.items():
-            if None not in (left.leaf, right.leaf) or (left.curve and right.curve):
+            factors = (left.leaf, left.second, right.leaf, right.second)
+            leaves = sorted(leaf for leaf in factors if leaf is not None)
+            curves = [curve for curve in (left.curve, right.curve) if curve]
+            if len(curves) > 1 or len(leaves) + len(curves) > 2:
                 return None
-            term = Monomial(
-                right.leaf if left.leaf is None else left.leaf, left.curve or right.curve
-            )
+            first, second, *_ = *leaves, None, None
+            term = Monomial(first, left.curve or right.curve, second)
             product = add(product, {term: scalars.multiply(x, y)})
     return product
 
@@ -97,10 +101,13 @@ def power(form: Form, exponent: float) -> Form | None:
     offset = constant_of(form)
     if is_uniform(form):
         return uniform(scalars.power(offset, exponent))
+    if exponent == 2:
+        return multiply(form, form)
     (term, factor), *others = [item for item in form.items() if item[0] != CONSTANT]
     curve = term.curve if term.leaf is None else None if term.curve else Curve(term.leaf)
     # A curve is for leaves that are never negative, which a square does not suggest.
-    if others or curve is None or (exponent >= 0 and float(exponent).is_integer()):
+    is_whole = exponent >= 0 and float(exponent).is_integer()
+    if others or curve is None or term.second is not None or is_whole:
         return None
     if not scalars.equals(offset, 0):
         curve = curve.times(factor)

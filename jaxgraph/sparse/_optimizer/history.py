@@ -30,6 +30,12 @@ class Maps(NamedTuple):
     high: Array
     low: Array
 
+    def plus(self, change: Array) -> Maps:
+        change += self.low
+        high = self.high + change
+        applied = high - self.high
+        return Maps(high, (self.high - (high - applied)) + (change - applied))
+
 
 class History(NamedTuple):
     clock: Array
@@ -110,9 +116,12 @@ def advance(
     is_behind = (jnp.arange(layout.blocks) < first_block)[:, None]
     blocks = _or_identity(layout, is_behind, _advanced(layout, history.blocks, changes, {}))
     holds &= jnp.isfinite(entries.high).all() & jnp.isfinite(blocks.high).all()
-    return Window(
-        start, History(clock + 1, entries, blocks, tuple(anchors), tuple(all_offsets))
-    ), holds
+    is_moving = jnp.array(True)
+    if layout.resting:  # A step that only accumulates takes no place in the record.
+        gains = [now(x) for drift in dynamics.drifts for x in drift.gains.values()]
+        is_moving = jnp.any(jnp.stack([*changes.values(), *gains]) != 0)
+    part = History(clock + is_moving, entries, blocks, tuple(anchors), tuple(all_offsets))
+    return Window(start, part), holds
 
 
 def commit(history: History, window: Window, is_kept: Array) -> History:
@@ -155,10 +164,7 @@ def _advanced(
             parts.append(part)
         return jnp.concatenate(parts, axis=1)
 
-    change = change_of(maps.high, added) + (maps.low + change_of(maps.low, {}))
-    high = maps.high + change
-    applied = high - maps.high
-    return Maps(high, (maps.high - (high - applied)) + (change - applied))
+    return maps.plus(change_of(maps.high, added) + change_of(maps.low, {}))
 
 
 def _log_size(grid: Grid, left: Array, scale_left: Array) -> Array:

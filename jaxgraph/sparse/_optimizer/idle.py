@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
 from jaxgraph._core import Node
-from jaxgraph._jax.meshes import NO_MESH, replay_here
-from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
+from jaxgraph._jax.meshes import SHARDINGS, replay_here
+from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of, variables
 from jaxgraph._primitives import IDENTITIES, REDUCTIONS
 
+from .._lookups.by_row import BY_ELEMENT, COLUMN_MOVES, REPLAYABLE, RESHAPING
+from .._lookups.sums import folded
 from . import forms, scalars
 from .forms import Form, Monomial
-from .rowwise import BY_ELEMENT, REPLAYABLE, RESHAPING, RowWise
+from .rowwise import RowWise
 from .scalars import Expression, Scalar
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
-_GATHERING = RESHAPING | {"convert_element_type", "copy", "concatenate", "stack"}
+_GATHERING = RESHAPING | {*SHARDINGS, "convert_element_type", "copy", "concatenate", "stack"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,25 @@ class Opaque:
 class IdleForms:
     """The form of each value, on the assumption that all is finite and that `guards` hold."""
 
-    def __init__(self, plan: RowWise) -> None:
-        self._plan, self._producers = plan, plan.update.index.producers
-        self._constants = plan.update.graph._fixed
-        self._forms: dict[Var, Form | Opaque] = {plan.grad: {}}
-        self._forms.update({var: {Monomial(leaf): 1.0} for leaf, var in enumerate(plan.before)})
+    def __init__(
+        self,
+        plan: RowWise,
+        resting: Collection[int] = (),
+        assumed: Mapping[Var, bool] | None = None,
+    ) -> None:
+        """The `resting` leaves are taken to be zero, and the `assumed` flags to be as given."""
+        self._plan, self._facts = plan, plan.step.index
+        self._producers, self._constants = self._facts.producers, plan.step.graph._fixed
+        self._forms: dict[Var, Form | Opaque] = {grad: {} for grad in plan.grads}
+        for leaf, var in enumerate(plan.before):
+            self._forms[var] = {} if leaf in resting else {Monomial(leaf): 1.0}
+        self._forms.update({var: forms.uniform(x) for var, x in (assumed or {}).items()})
+        self._decided, pending = set(), list(assumed or ())
+        while pending:
+            users = self._facts.live_users(pending.pop())
+            found = {x for node in users for x in node.outputs if size_of(x) == 1} - self._decided
+            self._decided |= found
+            pending += found
         self._when_finite = functools.cache(self._when_finite_uncached)
         self.guards: list[tuple[Scalar, float]] = []
         """Scalars with their assumed values. A step on which one differs visits every row."""
@@ -57,9 +72,9 @@ class IdleForms:
         node = self._producers.get(var)
         if math.prod(shape_of(var)) == 1:
             return forms.uniform(self._scalar(var))
-        if node is None or node in self._plan.reductions:
+        if node is None or node.op not in REPLAYABLE or node in self._plan.reductions:
             return Opaque(node)
-        if node.op not in REPLAYABLE:
+        if var in self._plan.outside:
             return Opaque(node)
         operands = [self[value] for value in node.inputs]
         form = self._apply(node, operands)
@@ -73,7 +88,8 @@ class IdleForms:
         if node is None:
             value = self._constants.get(var)
             return var if value is None else np.asarray(value).item()
-        if node.op in BY_ELEMENT | RESHAPING:
+        is_foldable = var in self._facts.constants or var in self._decided
+        if is_foldable and node.op in BY_ELEMENT | RESHAPING:
             operands = [self[value] for value in node.inputs]
             numbers = [forms.constant_of(x) for x in operands if not isinstance(x, Opaque)]
             if all(map(scalars.is_known, numbers)):
@@ -82,6 +98,10 @@ class IdleForms:
 
     def _apply(self, node: Node, operands: Sequence[Form | Opaque]) -> Form | None:
         known = [x for x in operands if not isinstance(x, Opaque)]
+        if node.op in SHARDINGS:
+            return known[0] if known else None
+        if node.op in COLUMN_MOVES:
+            return None if any(x != {} for x in operands) else {}
         if node.op == "select_n":
             return self._select(node, operands[0], operands[1:])
         if node.op in BY_ELEMENT and len(known) == len(operands):
@@ -108,7 +128,7 @@ class IdleForms:
 
     def _is_one_number_a_row(self, form: Form) -> bool:
         shapes = [shape_of(self._plan.before[leaf]) for leaf in forms.leaves_of(form)]
-        return all(math.prod(shape[1:]) == 1 for shape in shapes)
+        return all(math.prod(shape[self._plan.rank :]) == 1 for shape in shapes)
 
     def _select(
         self, node: Node, index: Form | Opaque, cases: Sequence[Form | Opaque]
@@ -161,7 +181,7 @@ def _arithmetic(node: Node, operands: Sequence[Form]) -> Form | None:
     types = [dtype_of(value) for value in (node.inputs[0], node.outputs[0])]
     if node.op in IDENTITIES or (node.op in ("add", "sub", "or") and not last):
         return first
-    if node.op == "convert_element_type" and types[0] == types[1]:
+    if node.op in ("convert_element_type", "real", "conj") and types[0] == types[1]:
         return first
     # Narrower types round on every step, and no closed form can follow that.
     if not all(dtype in (jnp.float32, jnp.float64) for dtype in types):
@@ -180,6 +200,8 @@ def _arithmetic(node: Node, operands: Sequence[Form]) -> Form | None:
             return None if inverse is None else forms.multiply(first, inverse)
         case "convert_element_type":
             return first
+        case "square":
+            return forms.multiply(first, first)
         case "integer_pow":
             return forms.power(first, node.params["y"])
         case "pow":
@@ -200,5 +222,4 @@ def _on_scalars(node: Node, operands: Sequence[Scalar]) -> Scalar:
 
     if not all(map(scalars.is_known, operands)):
         return Expression(run, tuple(operands))
-    with jax.sharding.use_abstract_mesh(NO_MESH), jax.ensure_compile_time_eval():
-        return run(*operands).item()
+    return folded(node, *operands)  # type: ignore[arg-type]

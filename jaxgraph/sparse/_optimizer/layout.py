@@ -65,8 +65,6 @@ class Grid:
 
 @dataclass(frozen=True)
 class HistoryLayout:
-    positions: tuple[int, ...]
-    """Where the table's leaves lie among the held arrays."""
     watched: tuple[int, ...]
     """The leaves that must be finite for idle rows to follow the closed form."""
     changes: tuple[tuple[int, int], ...]
@@ -76,6 +74,12 @@ class HistoryLayout:
     block: int
     blocks: int
     dtype: Any
+    squared: tuple[int, ...]
+    """The leaves whose inner products over all rows are kept."""
+    resting: tuple[int, ...]
+    """The leaves that are zero in all rows but those that the ledger lists as pending."""
+    is_swept: bool
+    """Every step runs on all rows, so there is no record at all."""
 
     @property
     def steps(self) -> int:
@@ -95,23 +99,28 @@ class HistoryLayout:
         return max((columns.stop for columns in self.columns.values()), default=0)
 
 
-def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> HistoryLayout:
+SWEPT = HistoryLayout((), (), (), (), 0, 0, None, (), (), is_swept=True)
+
+
+def plan_layout(plan: RowWise, dynamics: Dynamics, typical: Dynamics, rows: int) -> HistoryLayout:
+    """For a shard of so many `rows`. `typical` has the rates of a step that moves idle rows."""
     involved = dynamics.moving | {source for _, source in dynamics.changes}
     involved.update(leaf for drift in dynamics.drifts for leaf in (drift.source, drift.curve.leaf))
     links = {(leaf, leaf) for leaf in involved}
     for _ in involved:
         links |= {(t, s) for t, middle in dynamics.changes for m, s in links if m == middle}
-    dtype = jnp.result_type(jnp.float32, *(dtype_of(plan.before[leaf]) for leaf in involved))
+    dtype = jnp.result_type(
+        jnp.float32, *(dtype_of(plan.before[leaf]) for leaf in involved | dynamics.squared)
+    )
     digits = -math.log(jnp.finfo(dtype).eps)
     grids, block = [], _SHORTEST_BLOCK
     for drift in dynamics.drifts:
-        terms, span = _reach(drift, dynamics, digits)
+        terms, span = _reach(drift, typical, digits)
         targets = sorted({target for target, source in links if source in drift.gains})
         grids.append(_grid(drift, tuple(targets), span, digits))
         block = max(block, terms)
-    blocks = max(4, min(plan.rows // shards // _ROWS_PER_STEP, _LONGEST_HISTORY) // block)
+    blocks = max(4, min(rows // _ROWS_PER_STEP, _LONGEST_HISTORY) // block)
     return HistoryLayout(
-        plan.positions,
         _watched(plan),
         tuple(dynamics.changes),
         tuple(sorted(links)),
@@ -119,6 +128,9 @@ def plan_layout(plan: RowWise, dynamics: Dynamics, shards: int) -> HistoryLayout
         block,
         blocks,
         dtype,
+        tuple(sorted(dynamics.squared)),
+        dynamics.resting,
+        is_swept=False,
     )
 
 
@@ -148,7 +160,7 @@ def _grid(drift: Drift, targets: tuple[int, ...], span: float, digits: float) ->
 
 def _watched(plan: RowWise) -> tuple[int, ...]:
     # Merely adding the update to the table is right for infinite entries too.
-    last = plan.update.index.producer(plan.after[0])
+    last = plan.step.index.producer(plan.after[0])
     is_sum = last is not None and last.op == "add" and plan.before[0] in last.inputs
     updates = [v for v in last.inputs if v is not plan.before[0]] if last and is_sum else None
     reduced = [node.inputs[0] for node in plan.reductions]

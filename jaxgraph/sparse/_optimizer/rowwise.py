@@ -1,135 +1,243 @@
-"""Proving that an optimizer treats the rows of a table independently, and running it on a few."""
+"""Proving that a step treats the rows of a table independently, and running it on a few."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
 from jaxgraph._jax.interpreter import Values
-from jaxgraph._jax.meshes import replay_here
+from jaxgraph._jax.meshes import SHARDINGS
+from jaxgraph._jax.subjaxprs import CALL, nested_equations
 from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
-from jaxgraph._primitives import ELEMENTWISE, REDUCTIONS, AxisUse, Fate, axis_map
+from jaxgraph._primitives import LINEAR, LOOKUPS, REDUCTIONS
 
+from .._lookups import Reads, StepGraph, Sums, find_sums, follow
+from .._lookups.by_row import params_for_rows, row_operands, run_on_rows
+from .._lookups.sums import SCALINGS
 from .._report import Unproved
-from .traced import TracedUpdate
-
-# `pvary` needs the user's shard_map around it, and scalars are folded outside every mesh.
-BY_ELEMENT = ELEMENTWISE - {"pvary"}
-RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
-# What `SomeRows` can run on fewer rows, and `IdleForms` can follow.
-REPLAYABLE = BY_ELEMENT | RESHAPING | REDUCTIONS
 
 
 class RowWise:
-    """The part of an update that has one table's rows as its first axis. Raises `Unproved`."""
+    """The part of a step whose first `rank` axes are one table's rows. Raises `Unproved`.
 
-    def __init__(self, update: TracedUpdate, table: int) -> None:
-        self.update, self.grad = update, update.grads[table]
-        self.rows = shape_of(self.grad)[0]
-        self.owned: set[Var] = {self.grad, update.held[table]}
-        """The values computed from the table's gradient, rows or state."""
+    The table's leaves are the arrays of the state that have those rows, the table itself first.
+    """
+
+    def __init__(self, step: StepGraph, table: int, rank: int, zeros_count: bool = False) -> None:
+        """With `zeros_count`, an array of zeros is taken for a gradient."""
+        self.step, self.rank, self._zeros_count = step, rank, zeros_count
+        self.lead = shape_of(step.before[table])[:rank]
+        self.rows = math.prod(self.lead)
+        self.owned: set[Var] = set()
+        """The values computed from the table's gradients, rows or state."""
         self.resizable: set[Var] = set()
         """Table-sized values that can be computed for some rows alone, such as `zeros_like`."""
         self.outside: dict[Var, None] = {}
         """The other table-sized values that meet it, such as a rate for each row."""
-        self.reductions: dict[Node, None] = {}
-        """The nodes, in order, that reduce owned values over the rows."""
-        if not update.keeps_structure:
-            raise Unproved("the optimizer changes the structure of its state. Keep it fixed.")
+        self.sums, self.reads = Sums(), Reads()
+        self.whole_reads: dict[Var, Node | None] = {}
+        """The owned values that a node needs whole. None stands for the step's results."""
+        self._grads: list[Var] = []
+        self._reductions: set[Node] = set()
+        self._exits: list[tuple[Var, Node]] = []
+        self._pending: list[Var] = []
         if self.rows < 2:
             raise Unproved("it has a single row, so there is nothing to save.")
-        size = -1
-        while size != len(self.owned):
-            size = len(self.owned)
-            self._spread()
-        self.positions = tuple(i for i, var in enumerate(update.held) if var in self.owned)
-        """Where the table, and then its state, lie among the held arrays."""
-        self.before = [update.held[position] for position in self.positions]
-        self.after = [update.graph.outputs[position] for position in self.positions]
-        for old, new in zip(self.before, self.after, strict=True):
+        self._own([step.before[table]])
+        while self._pending:
+            self._spread(self._pending.pop())
+
+        places = step.index.positions
+        self.grads = sorted(self._grads, key=lambda x: places[step.index.producers[x]])
+        """The values that are zero in every row but those looked up."""
+        self.reductions = sorted(self._reductions, key=places.__getitem__)
+        """The nodes that reduce owned values over the rows."""
+        others = sorted(step.positions[x] for x in self.owned if x in step.positions)
+        self.positions = (table, *(position for position in others if position != table))
+        """Where the leaves lie among the arrays of the state."""
+        self.before = [step.before[position] for position in self.positions]
+        self.after: list[Any] = [step.after[position] for position in self.positions]
+        self._check_outside()
+        for var, node in self._exits:
+            self._leave(var, node)
+        for var in self.owned.intersection(variables(step.rest)):
+            self._leave(var, None)
+
+    def nodes_behind(self, values: Iterable[Value]) -> list[Node]:
+        """The nodes, in order, that compute these values row by row."""
+        found, pending = set(), variables(values)
+        while pending:
+            var = pending.pop()
+            is_computed = (var in self.owned or var in self.resizable) and var not in self._grads
+            if is_computed and (node := self.step.index.producer(var)) and node not in found:
+                found.add(node)
+                pending += row_operands(node, self.lead) or ()
+        return sorted(found, key=self.step.index.positions.__getitem__)
+
+    def sources(self, values: Sequence[Value]) -> set[Var]:
+        """The leaves and gradients from which these are computed row by row."""
+        read = [*values, *(value for node in self.nodes_behind(values) for value in node.inputs)]
+        return {*self.before, *self.grads}.intersection(variables(read))
+
+    def leaves_behind(self, values: Sequence[Value]) -> set[Var]:
+        return self.sources(values).difference(self.grads)
+
+    def needs_gradient(self, value: Value) -> bool:
+        return not self.sources([value]).isdisjoint(self.grads)
+
+    def is_stopped(self, value: Value) -> bool:
+        return any(node.op == "stop_gradient" for node in self.nodes_behind([value]))
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for two tables only if the step does the same to any row of either."""
+        if self.outside or self.whole_reads:
+            return self
+        numbers = {var: number for number, var in enumerate((*self.before, *self.grads))}
+
+        def name(value: Any) -> Hashable:
+            is_known = isinstance(value, Var) and value in numbers
+            return numbers[value] if is_known else (self.step.identify(value),)
+
+        def described(node: Node) -> Hashable:
+            changed = params_for_rows(node, self.rank, 1)
+            params = {} if node.op in SHARDINGS else {**node.params, **changed}
+            operands = tuple(map(name, node.inputs))
+            if node not in self._reductions:
+                for var in node.outputs:
+                    numbers[var] = len(numbers)
+            return node.op, tuple(params.items()), operands
+
+        ends = [*self.after, *(node.inputs[0] for node in self.reductions)]
+        work = tuple(map(described, (*self.nodes_behind(ends), *self.reductions)))
+        types = tuple((shape_of(var)[self.rank :], dtype_of(var)) for var in numbers)
+        return self.rank, len(self.before), work, tuple(map(name, self.after)), types
+
+    def _own(self, values: Iterable[Var]) -> None:
+        new = [var for var in dict.fromkeys(values) if var not in self.owned]
+        self.owned.update(new)
+        self._pending += new
+
+    def _spread(self, var: Var) -> None:
+        step = self.step
+        for position in step.places_of(var):
+            old, new = step.before[position], step.after[position]
             if (shape_of(old), dtype_of(old)) != (shape_of(new), dtype_of(new)):
                 raise Unproved(
                     f"the optimizer turns its {old.aval.str_short()} state into "
                     f"{new.aval.str_short()}. Create the state with the type that it will keep."
                 )
+            for value in variables([old, new]):
+                self._claim(value)
+        for node in step.index.live_users(var):
+            if node.op in REDUCTIONS and set(range(self.rank)) <= set(node.params["axes"]):
+                self._reductions.add(node)
+            elif var in (operands := row_operands(node, self.lead) or ()):
+                self._own(node.outputs)
+                for operand in operands:
+                    self._claim(operand)
+            else:
+                self._exits.append((var, node))
 
-    def row_operands(self, node: Node) -> list[Var] | None:
-        """The operands whose row i alone feeds row i of the result; None if it mixes rows."""
-        if node.op not in REPLAYABLE or shape_of(node.outputs[0])[:1] != (self.rows,):
-            return None
-        operands = list(zip(node.inputs, axis_map(node.eqn) or (), strict=True))
-        by_row = [value for value, uses in operands if uses[:1] == (AxisUse(Fate.KEPT, 0),)]
-        if by_row:
-            return variables(by_row)
-        # Otherwise all rows must be the same: no axis may turn into them, whole or in part.
-        is_broadcast = all(
-            use.fate is Fate.STRETCHED or (use.fate is Fate.KEPT and use.result != 0)
-            for _, uses in operands
-            for use in uses
-        )
-        return [] if is_broadcast else None
-
-    def leaves_behind(self, values: Sequence[Value]) -> set[Var]:
-        """Those of `before` from which these are computed row by row."""
-
-        def is_owned(node: Node) -> bool:
-            return not self.owned.isdisjoint(node.outputs)
-
-        nodes = filter(is_owned, self.update.index.ancestors(values, is_owned))
-        read = [*values, *(value for node in nodes for value in node.inputs)]
-        return set(self.before).intersection(variables(read))
-
-    def _spread(self) -> None:
-        for node in self.update.index.live:
-            owned = self.owned.intersection(variables(node.inputs))
-            if not owned:
+    def _claim(self, var: Var) -> None:
+        """Trace a table-sized value that meets the table back to where it comes from."""
+        pending = [var]
+        while pending:
+            var = pending.pop()
+            if var in self.owned or var in self.resizable or var in self.outside:
                 continue
-            if node.op in REDUCTIONS and 0 in node.params["axes"]:
-                self.reductions[node] = None
+            node = self.step.index.producer(var)
+            if var in self.step.positions or (node and self._is_gradient(var, node)):
+                self._own([var])
+            elif node and (operands := row_operands(node, self.lead)) is not None:
+                self.resizable.add(var)
+                pending += operands
+            else:
+                self.outside[var] = None
+
+    def _is_gradient(self, var: Var, producer: Node) -> bool:
+        if producer.op in SCALINGS:  # As in a dense step, repeats are summed first.
+            return False
+        try:
+            sums = find_sums(self.step.graph, var, self.rank)
+        except Unproved:
+            return False
+        if not sums.ranks and not self._zeros_count:
+            return False
+        self.sums.include(sums)
+        self._grads.append(var)
+        return True
+
+    def _check_outside(self) -> None:
+        """Name the cause if the update takes a table-sized value that is no sum of lookups."""
+        facts = self.step.index
+        read = (value for node in self.nodes_behind(self.after) for value in node.inputs)
+        for var in variables([*read, *self.after]):
+            node = facts.producer(var)
+            if var not in self.outside or node is None or var in facts.constants:
                 continue
-            operands = self.row_operands(node)
-            if operands is None or not owned.issubset(operands):
+            inner = (eqn.primitive.name for eqn in nested_equations(node.eqn))
+            if node._is_backward or node.op == CALL or "scatter-add" in inner:
+                find_sums(self.step.graph, var, self.rank)
+            if not self.grads:
+                raise _mixes_rows(node)
+
+    def _leave(self, var: Var, node: Node | None) -> None:
+        """Serve a reader of `var` that does not work row by row."""
+        reads = node and follow(self.step.graph, node, var, self.rank)
+        if reads:
+            self.reads.include(reads)
+            self._check_view(var)
+        elif not self.needs_gradient(var):
+            self.whole_reads.setdefault(var, node)
+        elif node is None:
+            raise Unproved(
+                "the step returns all of its gradient or its update, or all of the new table "
+                "beside the state. Return a norm of it, or the rows that you need."
+            )
+        else:
+            raise _mixes_rows(node)
+
+    def _check_view(self, var: Var) -> None:
+        """The derivative of a root or a norm, times an idle row's zero, need not be zero."""
+        if self.needs_gradient(var) or self.is_stopped(var):
+            return
+        for node in self.nodes_behind([var]):
+            owned = [isinstance(x, Var) and x in self.owned for x in node.inputs]
+            is_scaling = (node.op == "mul" and not all(owned)) or (
+                node.op == "div" and not owned[1]
+            )
+            if any(owned) and not (node.op in LINEAR or is_scaling):
                 raise Unproved(
-                    f"the optimizer applies {node.op} to it, which may mix its rows. Give the "
-                    "table an optimizer that works row by row, with optax.partition.",
+                    f"this {node.op} works on every row before the lookup, as a normalization "
+                    "does. Apply it to the rows after the lookup.",
                     node,
                 )
-            self.owned.update(node.outputs)
-            for operand in operands:
-                self._claim(operand, node)
-        for old, new in zip(self.update.held, self.update.graph.outputs, strict=True):
-            if old in self.owned or (isinstance(new, Var) and new in self.owned):
-                writer = self.update.index.producer(new)
-                for var in variables([old, new]):
-                    self._claim(var, writer)
 
-    def _claim(self, var: Var, user: Node | None) -> None:
-        """Trace a table-sized value that meets the table back to where it comes from."""
-        if var in self.owned or var in self.resizable:
-            return
-        if self.update.is_parameter(var):
-            raise Unproved(
-                "the optimizer combines it with another parameter, element by element. "
-                "Give the table an optimizer of its own, with optax.partition.",
-                user,
-            )
-        if var in self.update.held:
-            self.owned.add(var)
-        elif (node := self.update.index.producer(var)) and self.row_operands(node) is not None:
-            self.resizable.add(var)
-            for operand in self.row_operands(node) or ():
-                self._claim(operand, user)
-        else:
-            self.outside[var] = None
+
+def _mixes_rows(node: Node) -> Unproved:
+    if node.op in LOOKUPS or node.op.startswith("scatter"):
+        return Unproved(
+            f"the step changes it with this {node.op}, and not by adding an update that is "
+            "computed row by row.",
+            node,
+        )
+    return Unproved(
+        f"the optimizer applies {node.op} to all of it, which may mix its rows or tell them apart. "
+        "Give the table an optimizer that works row by row, with optax.partition.",
+        node,
+    )
 
 
 class SomeRows:
-    """The optimizer's own equations, run on demand for the rows `ids` alone.
+    """The step's own equations, run on demand for the rows `ids` alone.
 
     Replaying them keeps what tracing again on fewer rows would change, such as a mean's divisor.
-    `outside` holds this shard's rows of `RowWise.outside`.
+    `known` has those rows of the leaves and gradients, and `outside` all rows of `RowWise.outside`.
     """
 
     def __init__(
@@ -138,30 +246,24 @@ class SomeRows:
         shared: Values,
         outside: Mapping[Var, Array],
         ids: Array,
-        grad: Array,
-        leaves: Sequence[Array],
+        known: Iterable[tuple[Var, Array]],
     ) -> None:
         self._plan, self._shared, self._outside, self._ids = plan, shared, outside, ids
-        self._known: dict[Value, Array] = {plan.grad: grad}
-        self._known.update(zip(plan.before, leaves, strict=True))
+        self._known = dict(known)
 
     def after_step(self) -> list[Array]:
         return [self[value] for value in self._plan.after]
 
     def __getitem__(self, var: Any) -> Array:
         if var not in self._known:
-            if var in self._plan.owned or var in self._plan.resizable:
-                self._known[var] = self._run(self._plan.update.index.producers[var])
-            else:
+            if var in self._plan.outside:
                 self._known[var] = self._outside[var].at[self._ids].get(mode="clip")
+            else:
+                self._run(self._plan.step.index.producers[var])
         return self._known[var]
 
-    def _run(self, node: Node) -> Any:
-        by_row = self._plan.row_operands(node) or ()
+    def _run(self, node: Node) -> None:
+        by_row = row_operands(node, self._plan.lead) or ()
         operands = [self[v] if v in by_row else self._shared[v] for v in node.inputs]
-        shape = (len(self._ids), *shape_of(node.outputs[0])[1:])
-        if node.op == "broadcast_in_dim":
-            return lax.broadcast_in_dim(operands[0], shape, node.params["broadcast_dimensions"])
-        if node.op in RESHAPING:
-            return operands[0].reshape(shape)
-        return replay_here(node.eqn, operands)[0]
+        results = run_on_rows(node, operands, by_row, self._plan.rank, len(self._ids))
+        self._known.update(zip(node.outputs, results, strict=True))

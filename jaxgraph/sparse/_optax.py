@@ -1,22 +1,25 @@
-"""An optimizer that is kept away from a model's buffers, though its checkpoints cover them.
+"""Calling an optax transform, kept away from a model's buffers, though its checkpoints cover them.
 
 `tx.init(params)` makes state for every floating array, and a checkpoint has that form. The run
 itself holds state for the trained arrays alone, so a large buffer costs nothing in a step.
 """
 
 import itertools
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.meshes import is_about_shardings
 from jaxgraph._jax.source import current_line, short
 
-from .._parameters import Skeleton, abstract
-from .traced import call_update
+from ._parameters import Skeleton, abstract
+
+_REJECTED = re.compile(r"(?:unexpected|multiple values for)(?: keyword)? argument '(\w+)'")
 
 
 class Optimizer:
@@ -77,12 +80,19 @@ class Optimizer:
             for own, slot in zip(_slots(self.fresh)[0], slots, strict=True)
         )
 
-    def initial_spare(self, trained: Sequence[Any], carried: Sequence[Any]) -> list[Any]:
-        def compute(trained: Sequence[Any], buffers: Sequence[Any]) -> list[Any]:
+    def checkpoint_of(self, opt_state: Any, trained: Sequence[Any], carried: Sequence[Any]) -> Any:
+        """The optimizer's state as plain optax holds it, with entries for the buffers too."""
+        if not self.has_spare or not self.lacks_spare(opt_state):
+            return opt_state
+
+        def initial(trained: Sequence[Any], buffers: Sequence[Any]) -> list[Any]:
             return self.split(self.tx.init(self._skeleton.trainable(trained, buffers)))[1]
 
         # Zeros read no argument, and without arguments the program would not know its devices.
-        return jax.jit(compute, keep_unused=True)(trained, self._skeleton.buffers_among(carried))
+        spare = carried[len(self._skeleton.is_buffer) :] or jax.jit(initial, keep_unused=True)(
+            trained, self._skeleton.buffers_among(carried)
+        )
+        return self.merge(jax.tree.leaves(opt_state), spare)
 
 
 def _matching(opt_state: Any, fresh: Any) -> list[Any]:
@@ -133,3 +143,52 @@ def _with_zeros_for_buffers(tx: Any, skeleton: Skeleton) -> optax.GradientTransf
         return skeleton.trainable(list(kept)), state
 
     return optax.GradientTransformationExtraArgs(lambda params: tx.init(padded(params)), update)
+
+
+def initial_state(tx: optax.GradientTransformation, params: Any) -> Any:
+    try:
+        return tx.init(params)
+    except (TypeError, ValueError) as error:
+        _refuse_explicit_axes(error)
+        raise
+
+
+def _refuse_explicit_axes(error: Exception) -> None:
+    """The optimizer runs under Auto axes, so any Explicit one comes from an array that it holds."""
+    if is_about_shardings(error) and "Explicit" in str(error):
+        raise GraphError(
+            f"The optimizer used at {short(current_line())} closes over a JAX array on a mesh with "
+            "Explicit axes, as all are that are made under jax.set_mesh. Give it Python numbers or "
+            "NumPy arrays, or make the axes Auto with jax.make_mesh(..., axis_types=)."
+        ) from error
+
+
+def call_update(tx: Any, grads: Any, opt_state: Any, params: Any, value: Any) -> Any:
+    """`tx.update` with each of optax's usual extra arguments that it accepts.
+
+    A chain hides the signatures of its parts, so all are offered, and the rejected are withdrawn.
+    """
+    extra = {"value": value, "grad": grads, "value_fn": jax.tree_util.Partial(_no_value_fn)}
+    try:
+        while True:
+            try:
+                return tx.update(grads, opt_state, params, **extra)
+            except TypeError as error:
+                rejected = _REJECTED.search(str(error))
+                if rejected is None or rejected[1] not in extra:
+                    raise
+                del extra[rejected[1]]
+    except GraphError:
+        raise
+    except (TypeError, ValueError, AttributeError) as error:
+        _refuse_explicit_axes(error)
+        raise GraphError(
+            f"The optimizer used at {short(current_line())} cannot take a step: {error}\n"
+            "Trainer calls tx.update(grads, opt_state, params, value=loss, grad=grads). An "
+            "optimizer that needs more, such as a line search, needs its own loop."
+        ) from error
+
+
+def _no_value_fn(*_: Any, **__: Any) -> NoReturn:
+    # Leaving it out would let an optimizer that has a default for it take other steps, silently.
+    raise ValueError("it calls value_fn, and Trainer computes the loss once a step.")
