@@ -54,7 +54,9 @@ def compare(name, loss, tx, shape, ids_shape, is_forced):
         updates, opt_state = tx.update(grad, state[1], state[0])
         return (optax.apply_updates(state[0], updates), opt_state), value
 
-    with mock.patch.object(_cost, "dense_time", (lambda _: 1e18) if is_forced else _cost.dense_time):
+    with mock.patch.object(
+        _cost, "dense_time", (lambda _: 1e18) if is_forced else _cost.dense_time
+    ):
         state = trainer.init(table, batches[0])
     path = "sparse" if trainer.report(state).sparse else "dense"
     run = 4 * int(np.clip(2**20 // (table.size + 8 * batches[0].size * shape[-1]), 1, 25))
@@ -62,18 +64,25 @@ def compare(name, loss, tx, shape, ids_shape, is_forced):
         "dense": looping(dense_step, (table, tx.init(table)), batches, run),
         "trainer": looping(trainer.step, state, batches, run),
     }
-    dense, fast = (x / run for x in median_seconds(loops, rounds=11, warmup=2).values())
+    dense, fast = (x / run for x in median_seconds(loops, rounds=21, warmup=2).values())
     sizes = f"{' x '.join(map('{:,}'.format, shape))}, {batches[0].size:,} ids"
-    print(f"{name}, {sizes}: dense {1e3 * dense:.3f} ms, {path} {1e3 * fast:.3f} ms, {dense / fast:.2f}x")
+    print(
+        f"{name}, {sizes}: plain {1e3 * dense:.3f} ms, "
+        f"trainer ({path}) {1e3 * fast:.3f} ms, {dense / fast:.2f}x"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=["sgd", "adam"])
-    parser.add_argument("--rows", nargs="*", type=int, default=[10, 1000, 3000, 10**4, 3 * 10**4, 10**5])
+    parser.add_argument(
+        "--rows", nargs="*", type=int, default=[10, 1000, 3000, 10**4, 3 * 10**4, 10**5]
+    )
     parser.add_argument("--ids", nargs="+", type=int, default=[1024])
     parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--points", nargs="*", type=int, default=[1024, 32768], help="in the hash grid")
+    parser.add_argument(
+        "--points", nargs="*", type=int, default=[1024, 32768], help="in the hash grid"
+    )
     parser.add_argument("--force", action="store_true", help="be sparse at any cost, to fit prices")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")

@@ -73,7 +73,7 @@ def main():
     for name, loop in loops.items():
         step = seconds[name] / loop.run
         print(
-            f"{name}: {1000 * step:.1f} ms a step, {seconds['dense'] / step:.1f}x as fast as dense; "
+            f"{name}: {1000 * step:.1f} ms a step, {seconds['dense'] / step:.1f}x dense's speed; "
             f"the first took {loop.first_seconds / dense.first_seconds:.2f}x as long"
         )
 

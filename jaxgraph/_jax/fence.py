@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .meshes import typed_sharding
 from .tracing import default_platform
 
 Result = TypeVar("Result")
 _CACHED_BYTES = 2**22
 # After this many lines of a row, the processor fetches ahead by itself.
-_LINE_BYTES, _LINES = 64, 8
+_LINE_BYTES, _LINES = 64, 16
 
 
 def fenced(read: Callable[[], Result], count: Array) -> Result:
@@ -44,6 +45,12 @@ def unfused(compute: Callable[[], Result], unknown: Sequence[Array]) -> Result:
     return lax.optimization_barrier(compute())
 
 
+def is_on_cpu(array: Any) -> bool:
+    """Whether what is traced with `array` will run on a CPU, by its mesh if it has one."""
+    device = typed_sharding(array).mesh.abstract_mesh.abstract_device
+    return (device.platform if device else default_platform()) == "cpu"
+
+
 def drops_barriers() -> bool:
     return jax.__version_info__ < (0, 11) and default_platform() == "cpu"
 
@@ -57,7 +64,7 @@ def prefetch(tables: Sequence[Array], ids: Array) -> Array:
     is_odd = jnp.zeros(len(ids), bool)
     for table in tables:
         is_cached = table.size * table.dtype.itemsize < _CACHED_BYTES
-        if is_cached or table.ndim < 2 or default_platform() != "cpu":
+        if is_cached or table.ndim < 2 or not is_on_cpu(table):
             continue
         places = range(0, table.size // len(table), _LINE_BYTES // table.dtype.itemsize)
         for place in places[:_LINES]:

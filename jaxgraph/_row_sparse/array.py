@@ -21,7 +21,7 @@ from . import convert, show
 from .format import check_format, check_sizes, checked_capacity, checked_shape, in_order, resized
 from .ids import as_ids, distinct, from_start, per_row, put_rows, sum_rows, take_rows
 from .mixing import check_elementwise
-from .seal import refuse_optax, reseal, seal, unseal
+from .seal import is_label, refuse_optax, reseal, seal, unseal
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -251,6 +251,8 @@ class RowSparse:
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[int, ...], leaves: Sequence[Any]) -> RowSparse:
+        if is_label(leaves[0]):
+            return leaves[0]  # type: ignore[no-any-return]
         array = object.__new__(cls)
         array._shape, array._values, array._ids = shape, leaves[0], reseal(leaves[1])
         return array

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.fence import is_on_cpu
 from jaxgraph._jax.source import current_line, short
 
 # An int32 must hold the mark of an empty slot, and an id beyond it.
@@ -53,7 +54,8 @@ def distinct(ids: Array, rows: int) -> tuple[Array, Array]:
     changes = jnp.concatenate([jnp.zeros(1, bool), rising[1:] != rising[:-1]])
     slots = jnp.cumsum(changes, dtype=jnp.int32)
     unique = jnp.full(capacity, rows, jnp.int32).at[slots].set(rising, mode="drop")
-    return unique, jnp.searchsorted(unique, ids).astype(jnp.int32)
+    method = "scan" if is_on_cpu(ids) else "scan_unrolled"
+    return unique, jnp.searchsorted(unique, ids, method=method).astype(jnp.int32)
 
 
 @jax.jit(static_argnames="capacity")

@@ -5,7 +5,9 @@ without any error. PRNG keys are the one kind of array that passes through jit, 
 and yet refuses all arithmetic, so the ids travel as keys.
 """
 
+import enum
 import inspect
+import traceback
 from typing import Any, NoReturn
 
 import jax
@@ -63,9 +65,29 @@ def refuse_optax() -> None:
                 "arithmetic on its row ids. Use sparse.Trainer for the dense result, wrap the "
                 "whole optimizer in optim.lazy for lazy updates, or call .todense() first."
             )
+        if module == "equinox._update":
+            raise TypeError(
+                "eqx.apply_updates takes a RowSparse apart, and cannot add it to a table. Use "
+                "optax.apply_updates: arrays, rest = eqx.partition(model, eqx.is_inexact_array); "
+                "model = eqx.combine(optax.apply_updates(arrays, updates), rest)."
+            )
         if not module.startswith(("jax.", "jaxgraph._row_sparse.")):
             return
         frame = frame.f_back
+
+
+def is_label(leaf: Any) -> bool:
+    """Whether a function that labels or masks gradients for optax has mapped a leaf to this.
+
+    Optax would take such a RowSparse apart. As one label, it hands the whole to one optimizer.
+    """
+    if not isinstance(leaf, str | int | enum.Enum):
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    outside = [x for x in modules if not x.startswith(("jax.", "jaxgraph._row_sparse."))]
+    nearest = next((x for x in outside if x.startswith(("optax.", "jaxgraph."))), "")
+    return nearest in ("optax.transforms._combining", "optax.transforms._masking")
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from jaxgraph._row_sparse import RowSparse
 
 
 def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
-    """A pytree like `params`, of floats."""
+    """A pytree like `params`, of floats, or of arrays that broadcast against their parameter."""
     structure: Any
     # What optax masks out, or the trainer leaves out, still counts as a match for a pattern.
     found, structure = jax.tree.flatten_with_path(
@@ -24,7 +24,7 @@ def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
         raise GraphError(f"{where} got a RowSparse. Wrap the whole chain in optim.lazy.")
     paths = [_names(path) for path, _ in found]
     positions = [None if leaf is None else n for n, (_, leaf) in enumerate(found)]
-    values = [1.0] * len(paths)
+    values: list[Any] = [1.0] * len(paths)
     for setting in (defaults, explicit):
         if _is_patterns(setting):
             chosen = _by_pattern(setting, paths, where)
@@ -32,7 +32,9 @@ def resolve(params: Any, explicit: Any, defaults: Any, where: str) -> Any:
             chosen = _by_prefix(setting, structure.unflatten(positions), where)
         for position, value in chosen.items():
             if value is not None:
-                values[position] = _checked(value, "/".join(paths[position]), where)
+                values[position] = _checked(
+                    value, found[position][1], "/".join(paths[position]), where
+                )
     pairs = zip(found, values, strict=True)
     return structure.unflatten(x if _is_left_out(x) else v for (_, x), v in pairs)
 
@@ -119,7 +121,13 @@ def _by_path(prefix: Any, positions: Any, where: str) -> dict[int, Any]:
     return chosen
 
 
-def _checked(value: Any, name: str, where: str) -> float:
+def _checked(value: Any, param: Any, name: str, where: str) -> Any:
+    if (
+        isinstance(value, np.ndarray | jax.Array)
+        and value.ndim
+        and not isinstance(value, jax.core.Tracer)
+    ):
+        return _checked_array(np.asarray(value), param, name, where)
     is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.shape == ()
     number = value.item() if is_scalar and not isinstance(value, jax.core.Tracer) else value
     if not MULTIPLIER.accepts(number):
@@ -128,3 +136,24 @@ def _checked(value: Any, name: str, where: str) -> float:
             f"It must be {MULTIPLIER.description}."
         )
     return float(number)
+
+
+def _checked_array(value: Any, param: Any, name: str, where: str) -> Any:
+    """One number for each layer of a stack, or any other array with the parameter's axes."""
+    if _is_left_out(param):
+        return 1.0
+    shape = np.shape(param)
+    # Counted from the end, as NumPy does, a vector of layers could silently meet the columns.
+    if value.ndim == 1 and len(shape) > 1:
+        value = value.reshape(-1, *[1] * (len(shape) - 1))
+    if value.ndim != len(shape) or any(
+        a not in (1, b) for a, b in zip(value.shape, shape, strict=True)
+    ):
+        raise GraphError(
+            f"{where}: the multiplier of {name!r} has shape {value.shape}, and the parameter "
+            f"{shape}. Give one number for each entry of its first axis, or an array with all its "
+            "axes, each of size 1 or of the parameter's."
+        )
+    for number in np.unique(value).tolist():
+        _checked(number, param, name, where)
+    return value

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxgraph._errors import GraphError
@@ -21,7 +22,8 @@ def scale_by_lr_mult(
 
     `multipliers` is a pytree prefix of the parameters, or a dict from patterns on their paths
     (`"encoder/*/kernel"`) to numbers. What it leaves unset comes from `defaults`, usually
-    `graph.multipliers("lr_mult")`, or else is 1.
+    `graph.multipliers("lr_mult")`, or else is 1. An array in place of a number gives each layer
+    of a stacked parameter its own.
 
     >>> tx = optax.chain(optax.sgd(1.0), scale_by_lr_mult({"enc*": 0.5}))
     >>> ones = {"encoder": jnp.ones(()), "head": jnp.ones(())}
@@ -30,7 +32,9 @@ def scale_by_lr_mult(
     """
     where = f"scale_by_lr_mult at {short(current_line())}"
 
-    def scaled(multiplier: float, update: Any) -> Any:
+    def scaled(multiplier: Any, update: Any) -> Any:
+        if np.ndim(multiplier):
+            return _times(multiplier, update)
         if multiplier == 0:
             return jnp.zeros_like(update)  # a product would keep a NaN
         return update if multiplier == 1 else update * multiplier
@@ -79,7 +83,11 @@ def add_decayed_weights(
             rate = rate(state.count)
             state = optax.ScaleByScheduleState(optax.safe_increment(state.count))
 
-        def decayed(update: Any, multiplier: float, param: Any) -> Any:
+        def decayed(update: Any, multiplier: Any, param: Any) -> Any:
+            if update is not None and np.ndim(multiplier):
+                return update + jnp.asarray(rate, jnp.result_type(param)) * _times(
+                    multiplier, param
+                )
             if update is None or multiplier == 0:
                 return update
             return update + jnp.asarray(rate * multiplier, jnp.result_type(param)) * param
@@ -88,3 +96,8 @@ def add_decayed_weights(
         return jax.tree.map(decayed, updates, found, params, is_leaf=lambda x: x is None), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _times(multipliers: Any, array: Any) -> Any:
+    product = array * multipliers.astype(jnp.result_type(array))
+    return product if multipliers.all() else jnp.where(multipliers == 0, 0, product)

@@ -28,7 +28,7 @@ class Batch:
     def of(
         cls, args: Sequence[Any], kwargs: dict[str, Any], fixes_numbers: bool = False
     ) -> "Batch":
-        if not fixes_numbers and _is_plain(args) and _is_plain(kwargs):
+        if not fixes_numbers and is_plain(args) and is_plain(kwargs):
             return cls((args, kwargs), None)
         batch = jax.tree.map(_as_arrays, (args, kwargs))
         layout, arrays = Template.split(batch, is_array if fixes_numbers else is_array_or_number)
@@ -43,16 +43,16 @@ class Batch:
         return bound
 
 
-def _is_plain(part: Any) -> bool:
+def is_plain(part: Any) -> bool:
     """Whether jit can take it as it is. That spares a small step a tenth of its time."""
     kind = type(part)
+    if kind in _NUMBERS or kind.__name__ == "ArrayImpl":
+        return True
     if kind is tuple or kind is list:
-        return all(map(_is_plain, part))
+        return all(map(is_plain, part))
     if kind is dict:
-        return all(type(key) is str and _is_plain(value) for key, value in part.items())
-    if kind is np.ndarray:
-        return part.dtype.kind in "biufc"  # type: ignore[no-any-return]
-    return kind in _NUMBERS or isinstance(part, jax.Array)
+        return all(type(key) is str and is_plain(value) for key, value in part.items())
+    return part.dtype.kind in "biufc" if kind is np.ndarray else isinstance(part, jax.Array)
 
 
 def _as_arrays(leaf: Any) -> Any:

@@ -31,7 +31,7 @@ class _Prices(NamedTuple):
     """For each number and each point of a grid, in catching up."""
 
 
-_CPU = _Prices(0.25, 0.6, 2**24, 4_000, 30_000, 70, 20, 0.8, 0.15)
+_CPU = _Prices(0.25, 0.4, 2**24, 7_000, 60_000, 130, 30, 1.5, 0.25)
 _ACCELERATOR = _Prices(0.002, 0.004, 2**25, 40_000, 40_000, 0.5, 0.1, 0.01, 0.002)
 
 
@@ -60,8 +60,8 @@ def sparse_time(table: RowWise, plan: TablePlan) -> float:
 
 def overhead(plan: TablePlan) -> float:
     prices, layout = _prices(), plan.layout(plan.rowwise.rows)
-    records = bool(layout.links) + len(layout.grids) + bool(layout.squared) + bool(layout.resting)
-    return prices.step + records * prices.history
+    records = len(layout.grids) + sum(map(bool, (layout.links, layout.squared, layout.resting)))
+    return prices.step * len(plan.rowwise.before) + records * prices.history
 
 
 def _width(table: RowWise) -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Var
 from jax.sharding import PartitionSpec
@@ -86,9 +85,7 @@ def _run(program: _Program, state: TrainerState, others: list[Any]) -> list[Any]
             lists, found = defaultdict(list), {}
             for number, (var, ids) in enumerate(asked):
                 store, table, leaf = held[step.positions[var]]
-                found[number] = jnp.zeros(
-                    (0, *store.leaves[leaf].shape[1:]), store.leaves[leaf].dtype
-                )
+                found[number] = store.no_rows(leaf)
                 if len(ids.array):
                     lists[store.group].append((number, leaf, store.placed(table, ids.array)))
             for store in (store for store in stores if store.group in lists):

@@ -49,8 +49,8 @@ def replaced(state: TrainerState, position: int, value: Any) -> TrainerState:
     old, name = state._dense[position], state._plan.names[position]
     if old is None:
         raise GraphError(
-            f"trainer.set at {short(current_line())} cannot change {name}, which belongs to a sparse "
-            "table. Edit trainer.train_state(state), and pass that to trainer.init."
+            f"trainer.set at {short(current_line())} cannot change {name}, which belongs to a "
+            "sparse table. Edit trainer.train_state(state), and pass that to trainer.init."
         )
     try:
         kind = jnp.result_type(value)
@@ -92,7 +92,7 @@ def rows_at(state: TrainerState, position: int, ids: Array) -> Array:
             within = (inside[:, None] * each + jnp.arange(each, dtype=jnp.int32)[None]).ravel()
             rows = store.open([store.placed(table, within)], [leaf])[1][0][leaf]
         elif position in held:
-            rows = jnp.zeros(0, state._types()[position].dtype)
+            rows = held[position][0].no_rows(held[position][2])
         else:
             rows = as_automatic(state._dense[position])[inside]
         rows = rows.reshape(len(flat), *shape[1:])

@@ -118,7 +118,7 @@ class StepRecipe:
         return found
 
     def read(self, name: str | None, select: Callable[[Callable[[Any], Any]], Any]) -> Any:
-        """One part of the state, or all. `select` gives up-to-date copies of what a function picks."""
+        """One part of the state, or all. `select` gives fresh copies of what a function picks."""
         return select(lambda state: self.part(state, name) if name else state)
 
     def explained(self, obstacle: Unproved) -> Unproved:
@@ -246,7 +246,7 @@ class _Held:
 
 
 def _next_state(result: Any, structure: Any) -> tuple[Any, tuple[Any, ...] | None]:
-    """The next state, and the step's other results. Those are None if it returns the state alone."""
+    """The next state, and the step's other results, or None if it returns the state alone."""
     is_sequence = isinstance(result, tuple | list) and len(result) > 0
     if is_sequence and jax.tree.structure(result[0]) == structure:
         return result[0], tuple(result[1:])
@@ -261,8 +261,8 @@ def _next_state(result: Any, structure: Any) -> tuple[Any, tuple[Any, ...] | Non
     fault = (
         f"returns the state as its result number {places[0]}. Wrap it so that the state comes first"
         if places
-        else f"takes the state {_abridged(structure)} and returns {_abridged(found)} first. It must "
-        "be step(state, *batch) -> (state, *rest), with the structure of the state unchanged"
+        else f"takes the state {_abridged(structure)} and returns {_abridged(found)} first. It "
+        "must be step(state, *batch) -> (state, *rest), with the structure of the state unchanged"
     )
     raise GraphError(f"The step used at {short(current_line())} {fault}. The state is untouched.")
 

@@ -91,9 +91,9 @@ def next_state(recipe: StepRecipe, state: TrainerState, batch: Batch) -> Any:
             stores[number] = store
         for number in lost:
             old = stores[number]
-            new = Store.new(old.group, old.shards, results)
-            ledger = new.ledger._replace(passes=old.ledger.passes + 1)
-            stores[number] = dataclasses.replace(new, ledger=ledger)
+            fresh = Store.new(old.group, old.shards, results)
+            ledger = fresh.ledger._replace(passes=old.ledger.passes + 1)
+            stores[number] = dataclasses.replace(fresh, ledger=ledger)
 
         plain, rest = traced.result.fill(results)
         if not step.after:

@@ -1,14 +1,15 @@
 """What a Trainer carries from step to step."""
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec
 
 from jaxgraph._jax.meshes import as_automatic
 
@@ -40,7 +41,7 @@ class TrainerPlan:
     report: TableReport = field(compare=False)
 
     def positions_in(self, pick: Callable[[Any], Any]) -> tuple[Any, list[int]]:
-        """What `pick` makes of the plain state with marks for its arrays, and those that it took."""
+        """What `pick` makes of the plain state with marks for arrays, and those that it took."""
         part = pick(self.form.layout.fill(map(Mark, range(len(self.names)))))
         return part, [x.position for x in jax.tree.leaves(part) if isinstance(x, Mark)]
 
@@ -50,52 +51,59 @@ class Mark:
     position: int
 
 
-class Stored(NamedTuple):
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True)
+class Stored:
     stale_rows: list[Array]
     ledger: Ledger
 
+    def tree_flatten(self) -> tuple[Any, None]:
+        return (self.stale_rows, self.ledger), None
 
-@jax.tree_util.register_pytree_with_keys_class
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        if _caller_outside_jax().startswith(_SAVERS):
+            warnings.warn(
+                "A sparse trainer's raw state is being saved. The rows of its tables are stale, "
+                f"and mean nothing without the rest of it. {_SAVE_INSTEAD}",
+                stacklevel=1,
+            )
+        key = jax.tree_util.GetAttrKey
+        return ((key("stale_rows"), self.stale_rows), (key("ledger"), self.ledger)), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Sequence[Any]) -> "Stored":
+        return cls(*parts)
+
+
+def _caller_outside_jax() -> str:
+    """The module that has asked JAX to take a pytree apart."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return next((x for x in modules if not x.startswith(("jax.", __name__))), "")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(repr=False, eq=False)
 class TrainerState:
     """An opaque pytree. Its rows are stale, so read it through the trainer."""
 
-    __slots__ = ("_dense", "_plan", "_stored")
-
-    def __init__(self, dense: list[Any], stored: list[Stored], plan: TrainerPlan) -> None:
-        """`dense` has the arrays of the plain state, with None for those that are `stored`."""
-        self._dense, self._stored, self._plan = dense, stored, plan
-
-    def tree_flatten(self) -> tuple[Any, TrainerPlan]:
-        return (self._dense, self._stored), self._plan
-
-    def tree_flatten_with_keys(self) -> tuple[Any, TrainerPlan]:
-        frame = inspect.currentframe()
-        while (frame := frame and frame.f_back) and self._stored:
-            module = frame.f_globals.get("__name__", "")
-            if module.startswith(_SAVERS):
-                warnings.warn(
-                    "A sparse trainer's raw state is being saved. The rows of its tables are "
-                    f"stale, and mean nothing without the rest of it. {_SAVE_INSTEAD}",
-                    stacklevel=1,
-                )
-            if not module.startswith("jax."):
-                break
-        key = jax.tree_util.GetAttrKey
-        return ((key("_dense"), self._dense), (key("_stored"), self._stored)), self._plan
-
-    @classmethod
-    def tree_unflatten(cls, plan: TrainerPlan, parts: Sequence[Any]) -> "TrainerState":
-        return cls(parts[0], parts[1], plan)
+    _dense: list[Any]
+    """The arrays of the plain loop's state, with None for those that are stored."""
+    _stored: list[Stored]
+    _plan: TrainerPlan = field(metadata={"static": True})
 
     def _types(self) -> list[jax.ShapeDtypeStruct]:
         """Those of the arrays of the plain state."""
         types = [None if x is None else type_of(x) for x in self._dense]
         for position, (store, table, leaf) in leaves_by_position(self._stores()).items():
-            found, lead = type_of(store.leaves[leaf]), store.group.leads[table]
-            placed = found.sharding and NamedSharding(
-                found.sharding.mesh, found.sharding.spec.update(partitions=found.sharding.spec[:1])
+            found, packing = type_of(store.arrays[0]), store.group.layout.packing
+            rows = found.sharding and found.sharding.update(
+                spec=PartitionSpec(*found.sharding.spec[:1])
             )
-            types[position] = found.update(shape=(*lead, *found.shape[1:]), sharding=placed)
+            shape = *store.group.leads[table], *packing.shapes[leaf]
+            types[position] = found.update(
+                shape=shape, dtype=packing.dtypes[leaf], sharding=rows, weak_type=False
+            )
         return types  # type: ignore[return-value]
 
     def _stores(self, placement: MeshPlacement | None = None) -> list[Store]:
@@ -103,8 +111,8 @@ class TrainerState:
         stored = jax.tree.map(as_automatic, self._stored) if placement else self._stored
         shards = (placement or self._plan.placement).shards
         return [
-            Store(group, shards(group.members[0][0]), ledger, leaves)
-            for group, (leaves, ledger) in zip(self._plan.groups, stored, strict=True)
+            Store(group, shards(group.members[0][0]), x.ledger, x.stale_rows)
+            for group, x in zip(self._plan.groups, stored, strict=True)
         ]
 
     @classmethod
@@ -115,7 +123,7 @@ class TrainerState:
         held = leaves_by_position(stores)
         pairs = enumerate(zip(arrays, plan.placement.specs, strict=True))
         dense = [None if n in held else here.hand_over(x, spec) for n, (x, spec) in pairs]
-        stored = [here.hand_over(Stored(x.leaves, x.ledger), x.shards.by_row) for x in stores]
+        stored = [here.hand_over(Stored(x.arrays, x.ledger), x.shards.by_row) for x in stores]
         return cls(dense, stored, plan)
 
     def __getattr__(self, name: str) -> Any:
@@ -124,8 +132,8 @@ class TrainerState:
                 f"The rows in a trainer's state are stale. Call trainer.{name}(state)."
             )
         raise AttributeError(
-            f"A trainer's state has no attribute {name!r}. Read it with trainer.train_state(state), "
-            f"or one array of it with trainer.get(state, {name!r})."
+            f"A trainer's state has no attribute {name!r}. Call trainer.train_state(state), "
+            f"or for one array trainer.get(state, {name!r})."
         )
 
     def __reduce__(self) -> Any:

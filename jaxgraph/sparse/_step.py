@@ -117,18 +117,20 @@ class _GroupStep:
         self._used: Opened | None = None
         if group.plan.whole_reads:  # Such a table has a store of its own, and no stale rows.
             before = group.plan.rowwise.before
-            values.write(before, map(jnp.reshape, store.leaves, map(shape_of, before)))
+            values.write(before, map(jnp.reshape, store.arrays, map(shape_of, before)))
 
     def fetch(self, asked: Sequence[tuple[int, Var, RowIds]], is_nested: bool) -> list[Array]:
         """The rows of values that are computed row by row, each from one member's leaves."""
         lists: dict[Hashable, Array] = {}
-        wanted = set()
+        wanted: set[int] = set()
         for number, var, ids in asked:
             table = self.members[number]
             if len(ids.array) and (number, ids.key) not in lists:
                 lists[number, ids.key] = self._store.placed(number, ids.array)
             wanted.update(map([*table.before, *table.grads].index, table.sources([var])))
-        touched = self._touched if max(wanted, default=0) >= len(self._store.leaves) else None
+        touched = (
+            self._touched if max(wanted, default=0) >= len(self._plan.rowwise.before) else None
+        )
         opened, found = self._store.open(list(lists.values()), sorted(wanted), touched)
         if not is_nested:
             self._opened.append((lists, opened))
@@ -148,7 +150,7 @@ class _GroupStep:
         return [rows(self.members[n], (n, ids.key), var, ids.array) for n, var, ids in asked]
 
     def touch(self, runner: Runner) -> None:
-        """Sum each gradient by row. If it has the ids of earlier lookups, their rows serve again."""
+        """Sum each gradient by row. If earlier lookups had its ids, their rows serve again."""
         terms: list[dict[Hashable, Array]] = [{} for _ in self._plan.rowwise.grads]
         lists: dict[Hashable, Array] = {}
         for number, table in enumerate(self.members):
@@ -193,11 +195,11 @@ class _GroupStep:
             touched = touched._replace(ids=touched.ids + (unknown_count(readings) < 0))
 
         def local(step: ShardStep) -> Any:
-            leaves, ledger = step.finish()
-            return leaves, ledger.stacked()
+            arrays, ledger = step.finish()
+            return arrays, ledger.stacked()
 
-        leaves, ledger = self._on_each(local, touched)
-        return dataclasses.replace(self._store, leaves=leaves, ledger=ledger)
+        arrays, ledger = self._on_each(local, touched)
+        return dataclasses.replace(self._store, arrays=arrays, ledger=ledger)
 
     def _readings(self) -> list[Array]:
         """A result of each read of the tables that the touched rows do not come from."""

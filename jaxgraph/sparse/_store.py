@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgraph._jax.fence import is_on_cpu
 from jaxgraph._row_sparse import distinct, per_row, put_rows, split_like
 
 from ._mesh import Route, Shards, find_route
@@ -19,14 +20,16 @@ from ._optimizer import (
     Shard,
     Tables,
     Touched,
-    all_rows,
     new_ledger,
-    read_touched,
+    packed,
 )
 
 # A shard must have room for all ids, and expects only its part of them. It works through them in
 # pieces, this many for that part, and stops at the last id.
 _PIECES = 4
+# So many ids are compared with each other in one kernel, where a sort takes several. The second
+# is for a CPU.
+_MOST_COMPARED = 8192, 128
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,18 @@ class Store:
     group: Group
     shards: Shards
     ledger: Ledger
-    leaves: list[Array]
-    """Each has the rows along its first axis."""
+    arrays: list[Array]
+    """The leaves of all the tables, as the layout packs them."""
 
     @classmethod
     def new(cls, group: Group, shards: Shards, arrays: Sequence[Any]) -> "Store":
-        """From the arrays of a state, which are copied."""
+        """From the arrays of the plain loop's state."""
         tables = _tables(group, shards)
 
         def local(members: list[list[Array]]) -> tuple[Ledger, list[Array]]:
-            leaves = [jnp.copy(jnp.concatenate(parts)) for parts in zip(*members, strict=True)]
-            return new_ledger(group.layout, leaves, tables, group.room).stacked(), leaves
+            parts = zip(*(packed(group.layout, leaves, 0) for leaves in members), strict=True)
+            stored = list(map(jnp.concatenate, parts))
+            return new_ledger(group.layout, stored, tables, group.room).stacked(), stored
 
         members = [
             [jax.lax.collapse(arrays[position], 0, len(lead)) for position in member]
@@ -88,7 +92,7 @@ class Store:
         leaves = sorted({leaf for _, leaf in places.values()})
 
         def local(shard: Shard) -> dict[int, Array]:
-            found = all_rows(shard.layout, shard.ledger, shard.leaves, leaves)
+            found = shard.whole(leaves)
             return {
                 position: found[leaves.index(leaf)][tables.starts[table] :][: tables.sizes[table]]
                 for position, (table, leaf) in places.items()
@@ -98,6 +102,10 @@ class Store:
             position: x.reshape(*group.leads[places[position][0]], *x.shape[1:])
             for position, x in self.on_each(local, self.shards.by_row).items()
         }
+
+    def no_rows(self, leaf: int) -> Array:
+        packing = self.group.layout.packing
+        return jnp.zeros((0, *packing.shapes[leaf]), packing.dtypes[leaf])
 
     def placed(self, table: int, ids: Array) -> Array:
         """Where in the store these rows of one of its tables lie."""
@@ -114,11 +122,13 @@ class Store:
 
         The gradients in `touched` count as further leaves.
         """
-        shards, total = self.shards, len(self.leaves[0])
+        shards, total = self.shards, len(self.arrays[0])
 
         def local(shard: Shard, ids: list[Array], touched: Touched | None) -> Any:
-            route = find_route(shards, jnp.concatenate(ids), total)
-            rows, owned = _read(shard, route.owned)
+            asked = jnp.concatenate(ids)
+            is_few = len(asked) <= _MOST_COMPARED[shard.on_cpu] and shard.pieces_for(asked) == 1
+            route = find_route(shards, asked, total, compares=is_few)
+            rows, owned = shard.read(route.owned)
             route = route._replace(owned=owned)
             every = [*rows, *(_gradients_at(touched, owned) if touched else ())]
             found = {leaf: split_like(route.deliver(shards, every[leaf]), ids) for leaf in wanted}
@@ -132,7 +142,7 @@ class Store:
         return opened, [{n: found[n][at][: len(x)] for n in wanted} for at, x in enumerate(ids)]
 
     def touched(self, opened: Opened, grads: Sequence[Sequence[Array]]) -> Touched:
-        """The opened rows and the pending ones. Each gradient has a row for each id that was read."""
+        """The opened rows and the pending ones. Each gradient has a row for each id read."""
         shards = self.shards
 
         def local(shard: Shard, opened: Opened, grads: list[list[Array]]) -> Touched:
@@ -141,10 +151,10 @@ class Store:
             if shard.ledger.pending is None:
                 return Touched(route.owned, opened.rows, sums)
             listed = jnp.concatenate([route.owned, shard.ledger.pending])
-            ids, slots = distinct(listed, len(shard.leaves[0]))
-            slots = jnp.where(listed < len(shard.leaves[0]), slots, len(ids))[: len(route.owned)]
+            ids, slots = distinct(listed, shard.row_count)
+            slots = jnp.where(listed < shard.row_count, slots, len(ids))[: len(route.owned)]
             sums = [put_rows(jnp.zeros((len(ids), *x.shape[1:]), x.dtype), slots, x) for x in sums]
-            rows, ids = _read(shard, ids)
+            rows, ids = shard.read(ids)
             return Touched(ids, rows, sums)
 
         grads = [[shards.padded(x, 0) for x in parts] for parts in grads]
@@ -159,18 +169,20 @@ class Store:
     ) -> Any:
         """Call `local(shard, *by_row, *by_device)` on each device's parts of those."""
         group, shards = self.group, self.shards
-        pieces = _PIECES * shards.count if shards.count > 1 else 1
-        shard = partial(Shard, group.layout, _tables(group, shards), pieces=pieces)
+        on_cpu, pieces = is_on_cpu(self.arrays[0]), _PIECES * shards.count
+        if shards.count == 1 and not group.layout.resting:
+            pieces = 1
+        shard = partial(Shard, group.layout, _tables(group, shards), pieces=pieces, on_cpu=on_cpu)
 
         def run(by_row: Sequence[Any], by_device: Sequence[Any]) -> Any:
             return local(shard(by_row[0].unstacked(), by_row[1]), *by_row[2:], *by_device)
 
         run = shards.on_each(run, (shards.by_row, shards.by_device), outputs)
-        return run([self.ledger, self.leaves, *by_row], by_device)
+        return run([self.ledger, self.arrays, *by_row], by_device)
 
 
 def leaves_by_position(stores: Sequence[Store]) -> Mapping[int, tuple[Store, int, int]]:
-    """For each array of a state that they hold: its store, its table there, and which leaf it is."""
+    """For each array that they hold: its store, its table there, and which leaf it is."""
     return {
         position: (store, table, leaf)
         for store in stores
@@ -183,12 +195,9 @@ def _tables(group: Group, shards: Shards) -> Tables:
     return Tables(tuple(math.prod(lead) // shards.count for lead in group.leads))
 
 
-def _read(shard: Shard, ids: Array) -> tuple[list[Array], Array]:
-    return read_touched(shard.layout, shard.ledger, shard.leaves, ids, shard.pieces)
-
-
 def _gradients_at(touched: Touched, ids: Array) -> list[Array]:
-    slots = jnp.searchsorted(touched.ids, ids)
+    order = jnp.argsort(touched.ids)
+    slots = order.at[jnp.searchsorted(touched.ids[order], ids)].get(mode="clip")
     is_touched = touched.ids.at[slots].get(mode="clip") == ids
     found = (x.at[slots].get(mode="clip") for x in touched.grads)
     return [jnp.where(per_row(is_touched, x), x, 0) for x in found]

@@ -42,7 +42,7 @@ def trace_on_state(
     placement: MeshPlacement,
     tables: Collection[int] | None = None,
 ) -> Traced:
-    """Trace so that `table[ids]` needs no annotation. `tables` are the sparse arrays, once known."""
+    """Trace so that `table[ids]` needs no annotation. `tables` are the sparse arrays, if known."""
     batch, types = jax.tree.map(type_of, batch), list(types)
 
     def trace(types: list[Any], batch: Batch) -> Traced:

@@ -16,13 +16,13 @@ from jaxgraph._jax.source import current_line, short
 from jaxgraph._row_sparse import as_ids
 
 from . import _read
-from ._batch import Batch, Fixed
+from ._batch import Batch, Fixed, is_plain
 from ._evaluate import evaluate
 from ._origin import Origin
 from ._recipes import OptaxRecipe, Start, StepRecipe
 from ._report import TableReport
 from ._run import first_state, next_state
-from ._state import TrainerState
+from ._state import TrainerPlan, TrainerState
 
 
 class Trainer:
@@ -79,9 +79,11 @@ class Trainer:
         self._recipe = recipe
         self._equals: set[Origin] = set()  # Other trainers that were found to compute the same.
         self._logged: set[str] = set()
+        self._checked: TrainerPlan | None = None  # That of the last state that was stepped.
 
-        def step(state: TrainerState, batch: Batch) -> Any:
-            return next_state(recipe, state, batch)
+        def step(state: TrainerState, *batch: Any) -> Any:
+            is_packed = bool(batch) and isinstance(batch[0], Batch)
+            return next_state(recipe, state, batch[0] if is_packed else Batch.of(batch, {}))
 
         self._step = jax.jit(step, donate_argnums=0)
 
@@ -114,8 +116,17 @@ class Trainer:
 
     def step(self, state: TrainerState, /, *batch: Any, **named: Any) -> Any:
         """The next state, and what the loss or the step returned. It uses `state` up."""
-        fixes_numbers = self._own(state)._plan.origin.batch.has_fixed_numbers
-        return self._step(state, Batch.of(batch, named, fixes_numbers))
+        # A small model's step takes microseconds, so the usual call goes straight to jit.
+        if getattr(state, "_plan", self) is not self._checked:
+            self._checked = self._own(state)._plan
+        fixes_numbers = state._plan.origin.batch.has_fixed_numbers
+        if named or fixes_numbers or not is_plain(batch):
+            batch = (Batch.of(batch, named, fixes_numbers),)
+        try:
+            return self._step(state, *batch)
+        except (RuntimeError, ValueError):
+            _usable(state)
+            raise
 
     def train_state(self, state: TrainerState) -> Any:
         """A copy of what the plain loop would hold now. This reads every row.
@@ -210,7 +221,8 @@ class Trainer:
             )
         return GraphError(
             f"The state passed at {short(current_line())} was made by a trainer with another "
-            f"{difference or 'step'}, and is untouched. To go on from it with this trainer, call {cure}"
+            f"{difference or 'step'}, and is untouched. To go on from it with this trainer, "
+            f"call {cure}"
         )
 
 

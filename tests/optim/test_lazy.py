@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,3 +85,37 @@ def test_nothing_table_sized_is_allocated(power):
     arguments = table, jax.eval_shape(tx.init, table), jnp.array([5, 3])
     compiled = jax.jit(train, donate_argnums=(0, 1)).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+
+
+LABELS = {
+    "tree": {"table": "rows", "head": "rest"},
+    "by rank": lambda tree: jax.tree.map(lambda x: "rows" if x.ndim == 2 else "rest", tree),
+    "by path": lambda tree: jax.tree.map_with_path(
+        lambda path, _: "rows" if "table" in jax.tree_util.keystr(path) else "rest", tree
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LABELS)
+def test_inside_a_partition(name):
+    parts = {"rows": optim.lazy(optax.sgd(1.0, 0.5)), "rest": optax.sgd(2.0)}
+    tx, params = (
+        optax.multi_transform(parts, LABELS[name]),
+        {"table": jnp.zeros((3, 1)), "head": jnp.zeros(1)},
+    )
+    state, update = tx.init(params), jax.jit(tx.update)
+    for row in (0, 1, 0):
+        grads = {"table": RowSparse([[1.0]], [row], (3, 1)), "head": jnp.ones(1)}
+        updates, state = update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+    assert (params["table"].ravel().tolist(), params["head"].tolist()) == ([-2.5, -1, 0], [-6])
+
+
+def test_equinox_is_told_how_to_apply_the_updates():
+    model, tx = eqx.nn.Embedding(weight=jnp.zeros((3, 1))), optim.lazy(optax.sgd(1.0))
+    grads = eqx.tree_at(lambda m: m.weight, model, RowSparse([[1.0]], [2], (3, 1)))
+    updates, _ = tx.update(grads, tx.init(model), model)
+    with pytest.raises(TypeError, match=r"optax\.apply_updates"):
+        eqx.apply_updates(model, updates)
+    arrays, rest = eqx.partition(model, eqx.is_inexact_array)
+    assert eqx.combine(optax.apply_updates(arrays, updates), rest).weight[2] == -1

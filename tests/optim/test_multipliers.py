@@ -227,3 +227,21 @@ def test_nnx_optimizer_takes_the_multipliers_of_the_graph():
     optimizer = nnx.Optimizer(model, optim.scale_by_lr_mult(marks), wrt=nnx.Param)
     optimizer.update(model, jax.tree.map(jnp.ones_like, params))
     assert model.bias[...].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1, 1)])
+def test_each_layer_of_a_stack_has_its_own_multiplier(shape):
+    params, rates = {"layers": jnp.ones((3, 3, 3))}, np.array([0, 0.5, 2]).reshape(shape)
+    tx = optax.chain(
+        optim.add_decayed_weights(1.0, {"layers": rates}), optim.scale_by_lr_mult({"lay*": rates})
+    )
+    grads = {"layers": params["layers"].at[0].set(jnp.nan)}
+    updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
+    assert updates["layers"][:, 1, 2].tolist() == [0, 0.75, 6]
+    for bad, message in [
+        (np.ones(4), "has shape"),
+        (np.ones((3, 3)), "shape"),
+        (-rates, "must be"),
+    ]:
+        with pytest.raises(jg.GraphError, match=message):
+            optim.scale_by_lr_mult({"layers": bad}).init(params)

@@ -41,7 +41,7 @@ def optax_step(loss, tx, params):
 
 
 def check_step(step, state, data=None, tolerance=1e-10, jit=jax.jit):
-    """State and metrics against the plain loop's, leaf by leaf. Returns the trainer and its state."""
+    """State and metrics against the plain loop, leaf by leaf. Gives the trainer and its state."""
     data, trainer, plain = data or batches(), sparse.Trainer.from_step(step), jit(step)
     fast = trainer.init(state, *data[0])
     for batch in data:

@@ -87,7 +87,10 @@ def test_with_a_loss_head_in_blocks(order):
     step, plain = optax_step(loss, optax.adagrad(0.1), normal(table=(ROWS, 2), words=(2, ROWS)))
     data = batches(2, 64)
     trainer = sparse.Trainer.from_step(blocked(step) if order == "inside" else step)
-    run, state = trainer.step if order == "inside" else blocked(trainer.step), trainer.init(plain, *data[0])
+    run, state = (
+        trainer.step if order == "inside" else blocked(trainer.step),
+        trainer.init(plain, *data[0]),
+    )
     assert any(map(made_by("blockwise"), equations_of(run, state, *data[0])))
     for batch in data:
         (state, _), (plain, _) = run(state, *batch), step(plain, *batch)
@@ -152,7 +155,10 @@ def test_evaluate_compiles_once_for_functions_that_compute_the_same(caplog):
 
     def weighted(weights, shift):
         def fn(state, ids):
-            return jax.lax.map(lambda i: jax.nn.relu(state["params"]["table"][i + shift]), ids) @ weights
+            return (
+                jax.lax.map(lambda i: jax.nn.relu(state["params"]["table"][i + shift]), ids)
+                @ weights
+            )
 
         return trainer.evaluate(state, fn, ids), np.maximum(table[ids + shift], 0) @ weights
 

@@ -43,13 +43,15 @@ def fitting(lookup):
     return lambda table, ids, targets: jnp.sum(jnp.sin(lookup(table, ids) - targets[0]))
 
 
-@pytest.mark.parametrize("name", cases(SPELLINGS, "level and slot", "level, then slot", "map", "columns", "root"))
+@pytest.mark.parametrize(
+    "name", cases(SPELLINGS, "level and slot", "level, then slot", "map", "columns", "root")
+)
 def test_ways_to_look_up(name, float64):
     shape, lookup = SPELLINGS[name]
     trainer, state = check_step(*optax_step(fitting(lookup), MOMENTUM, normal(t=shape)["t"]))
     report = trainer.report(state)
     assert (report.sparse, report.whole_passes) == (("state['params']",), 0)
-    assert state._stored[0].stale_rows[0].shape == (np.prod(shape[:-1]), shape[-1])
+    assert len(state._stored[0].stale_rows[0]) == np.prod(shape[:-1])
 
 
 def test_a_hash_grid_needs_no_more_memory_than_a_dense_step(by_cost):
@@ -157,7 +159,9 @@ def test_tables_share_a_store_unless_they_are_treated_apart(float64):
     def loss(p, ids, targets):
         return jnp.sum(jnp.sin(p["a"][ids] * p["b"][ids % 7] + p["c"][ids // 2] - targets[0]))
 
-    tx = optax.chain(CLIP, ADAM, optax.masked(optax.scale(0.5), {"a": False, "b": False, "c": True}))
+    tx = optax.chain(
+        CLIP, ADAM, optax.masked(optax.scale(0.5), {"a": False, "b": False, "c": True})
+    )
     params = normal(a=(ROWS, WIDTH), b=(7, WIDTH), c=(30, WIDTH))
     trainer, state = check_step(*optax_step(loss, tx, params))
     assert [len(x.stale_rows[0]) for x in state._stored] == [ROWS + 7, 30]
@@ -176,5 +180,7 @@ def test_a_small_table_is_dense_because_that_is_faster(by_cost):
 def test_strict_dtype_promotion():
     tx = optax.chain(CLIP, MOMENTUM)
     with jax.numpy_dtype_promotion("strict"):
-        trainer, state = check_step(*optax_step(by_id, tx, jnp.ones((9, 2))), [(np.array([1, 5]),)], 1e-5)
+        trainer, state = check_step(
+            *optax_step(by_id, tx, jnp.ones((9, 2))), [(np.array([1, 5]),)], 1e-5
+        )
     assert trainer.report(state).sparse

@@ -78,7 +78,7 @@ class Windows:
         rows = rows.reshape(self._windows, -1, *rows.shape[1:])
         if (sizes := (rows.shape[1], *self.sizes[self._rank :])) != rows.shape[1:]:
             cut = jax.vmap(lambda x, corner: lax.dynamic_slice(x, list(corner), sizes))
-            rows = cut(rows, self._corners(starts))
+            rows = cut(rows, self._corners(starts))  # type: ignore[no-untyped-call]
         if self._node.params["mode"] == Mode.FILL_OR_DROP:
             fill = jnp.asarray(self._node.params["fill_value"], rows.dtype)
             rows = jnp.where(per_row(is_inside, rows), rows, fill)
@@ -95,7 +95,7 @@ class Windows:
         if rows.shape[2:] != row_shape:
             zeros = jnp.zeros((each, *row_shape), rows.dtype)
             paste = jax.vmap(lambda x, corner: lax.dynamic_update_slice(zeros, x, list(corner)))
-            rows = paste(rows, self._corners(starts))
+            rows = paste(rows, self._corners(starts))  # type: ignore[no-untyped-call]
         counts = jnp.repeat(is_inside | (self._node.params["mode"] == Mode.CLIP), each)
         return rows.reshape(self.count, *row_shape), counts
 

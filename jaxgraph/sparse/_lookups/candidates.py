@@ -1,4 +1,4 @@
-"""Guessing which inputs of a graph are tables. This decides only what is tried, and what is noted."""
+"""Guessing which inputs of a graph are tables. This decides only what is tried and noted."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple

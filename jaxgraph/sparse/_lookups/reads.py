@@ -17,7 +17,7 @@ from .by_row import regrouped_rank, row_count, row_operands
 
 @dataclass
 class Reads:
-    """How some nodes read a table. A view is a value whose rows are made from the table's on demand."""
+    """How some nodes read a table. A view's rows are made from the table's on demand."""
 
     readers: dict[Node, dict[int, int]] = field(default_factory=dict)
     """For each node that takes the table or a view: the rank of the rows, by operand."""

@@ -1,4 +1,4 @@
-"""Running a graph with rows in place of its tables, and lists of rows in place of their gradients."""
+"""Running a graph with some rows in place of its tables and of their gradients."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def node_tasks(
     graph: Graph, reads: Reads, is_given: Callable[[Any], bool] = lambda _: True
 ) -> list[Task]:
     """A task for each live node. It gives the node itself, and its results that are `is_given`."""
-    tasks, last_effect = [], []
+    tasks, last_effect = [], list[Hashable]()
     for node in index(graph).live:
         needs: list[Hashable] = [*variables(node.inputs)]
         if is_ordered(node.eqn):
@@ -43,7 +43,7 @@ def node_tasks(
 def in_order(graph: Graph, tasks: Iterable[Task]) -> list[Any]:
     """The `work` of the tasks, each after what it needs. Raises `Deadlock`."""
     ready: set[Hashable] = {*graph.inputs, *graph._closed_over}
-    waiting, order, promised = list(tasks), [], []
+    waiting, order, promised = list(tasks), [], list[Hashable]()
     while waiting or promised:
         blocked = []
         for task in waiting:

@@ -16,7 +16,7 @@ from .straighten import straightened
 
 
 class StepGraph:
-    """Its first `count` inputs are the arrays of a state, and its first `kept` results the next's."""
+    """Its first `count` inputs are a state's arrays, and its first `kept` results the next's."""
 
     def __init__(self, graph: Graph, count: int, kept: int = 0) -> None:
         self.original = graph

@@ -98,7 +98,7 @@ class MeshPlacement:
             )
 
     def with_state(self, params: Any, opt_state: Any, others: Sequence[Any]) -> MeshPlacement:
-        """Add an optimizer's state for these parameters, and other arrays, which stay as they lie."""
+        """Add an optimizer's state for these parameters, and others, which stay as they lie."""
         found = [*zip(jax.tree.leaves_with_path(params), self.specs, strict=True)]
         specs = [_like_its_parameter(*x, found) for x in jax.tree.leaves_with_path(opt_state)]
         for array in others:

@@ -102,8 +102,15 @@ class Exchange(NamedTuple):
 Route: TypeAlias = Direct | Exchange
 
 
-def find_route(shards: Shards, ids: Array, rows: int) -> Route:
-    """The route for this device's `ids` in a table of `rows` rows. The id `rows` asks for none."""
+def find_route(shards: Shards, ids: Array, rows: int, compares: bool) -> Route:
+    """The route for this device's `ids` in a table of `rows` rows. The id `rows` asks for none.
+
+    If it `compares` all pairs of ids, a route on one device has its slots in no order.
+    """
+    if shards.devices == 1 and compares:
+        places = jnp.arange(len(ids), dtype=jnp.int32)
+        first = jnp.where(ids[:, None] == ids[None], places[None], len(ids)).min(1)
+        return Direct(jnp.where(first == places, ids, rows), first)
     if shards.devices == 1:
         return Direct(*distinct(ids, rows))
     share = rows // shards.count

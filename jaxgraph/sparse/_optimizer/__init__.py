@@ -2,16 +2,17 @@
 
 `rowwise` proves that it treats rows independently. `idle` derives what it does to a row with a
 zero gradient, in the algebra of `forms`, and `dynamics` and `plan` find the closed form. `layout`
-sizes a record of idle steps, `history` and `gram` keep it, and `catch_up` applies it. `update`
+sizes a record of idle steps, `history` and `gram` keep it, and `catch_up` applies it to rows
+that `packing` has stored side by side. `update`
 takes a step.
 """
 
-from .catch_up import Ledger, all_rows, new_ledger, read_touched
+from .catch_up import Ledger, Shard, new_ledger, packed
 from .layout import HistoryLayout
 from .plan import TablePlan
 from .rowwise import RowWise, SomeRows
 from .tables import Tables, reduce
-from .update import Shard, ShardStep, Touched, zero_gradients
+from .update import ShardStep, Touched, zero_gradients
 
 __all__ = [
     "HistoryLayout",
@@ -23,9 +24,8 @@ __all__ = [
     "TablePlan",
     "Tables",
     "Touched",
-    "all_rows",
     "new_ledger",
-    "read_touched",
+    "packed",
     "reduce",
     "zero_gradients",
 ]

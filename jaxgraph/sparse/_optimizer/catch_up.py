@@ -1,5 +1,7 @@
 """Bringing rows up to date: the bookkeeping of a table, and the use of its history."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,25 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph._jax.fence import fenced, prefetch
+from jaxgraph._jax.fence import is_on_cpu, prefetch
 from jaxgraph._row_sparse import per_row
 
-from .chunks import cut, over_chunks, over_pieces, paste
+from .chunks import cut, over_chunks, over_pieces, paste, read_once
 from .gram import Gram
-from .history import History, Maps, new_history
+from .history import History, Maps, new_history, split
 from .layout import Grid, HistoryLayout
 from .scalars import raise_to
 from .tables import Tables
 
 # A longer sum than this takes too long to compile as one fused expression.
 _FUSED_POINTS = 24
+_PIECE_BYTES = 3 * 2**17
 
 
 class Ledger(NamedTuple):
     """The bookkeeping of one shard. A part that its layout does not call for is None."""
 
-    stamps: Array | None
-    """The step of the history at which each row was stored."""
     history: History | None
     gram: Gram | None
     pending: Array | None
@@ -48,25 +49,98 @@ class Ledger(NamedTuple):
         )
 
 
-def new_ledger(layout: HistoryLayout, leaves: Sequence[Array], tables: Tables, room: int) -> Ledger:
-    """For rows that are up to date. It can list `room` rows as pending."""
+class Shard(NamedTuple):
+    """One device's part of some tables."""
+
+    layout: HistoryLayout
+    tables: Tables
+    ledger: Ledger
+    arrays: list[Array]
+    """The leaves as they are stored, each row as it was when it was last touched."""
+    pieces: int
+    """In how many pieces it takes the touched rows, at least."""
+    on_cpu: bool
+
+    @property
+    def row_count(self) -> int:
+        return len(self.arrays[0])
+
+    def pieces_for(self, ids: Array) -> int:
+        """A CPU gains by pieces that fit its cache, and by stopping at the last distinct id."""
+        size = len(ids) * sum(x.size // len(x) * x.dtype.itemsize for x in self.arrays)
+        return max(
+            self.pieces, size // _PIECE_BYTES if self.on_cpu and size > 3 * _PIECE_BYTES else 1
+        )
+
+    def read(self, ids: Array) -> tuple[list[Array], Array]:
+        """The rows `ids` of each leaf up to date, and the ids to write back at."""
+        if self.pieces_for(ids) == 1:
+            return self._read(ids)
+
+        def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
+            rows, _ = self._read(cut(ids, start, size))
+            return [paste(x, part, start) for x, part in zip(results, rows, strict=True)]
+
+        return over_pieces(
+            ids, self.row_count, self.pieces_for(ids), fill, self.zeros(len(ids))
+        ), ids
+
+    def chunk(self, start: Array, size: int) -> list[Array]:
+        """Consecutive rows of each leaf, up to date."""
+        return self._current([cut(x, start, size) for x in self.arrays])
+
+    def whole(self, wanted: Sequence[int]) -> list[Array]:
+        """New arrays that hold the `wanted` leaves whole, and up to date."""
+        if self.ledger.history is None or not wanted:
+            return [jnp.copy(self.layout.packing.unpack(self.arrays)[leaf]) for leaf in wanted]
+
+        def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
+            rows = self.chunk(start, size)
+            return [paste(x, rows[leaf], start) for x, leaf in zip(results, wanted, strict=True)]
+
+        room = [self.zeros(self.row_count)[leaf] for leaf in wanted]
+        return over_chunks(self.row_count, fill, room, on_cpu=self.on_cpu)
+
+    def zeros(self, count: int) -> list[Array]:
+        packing = self.layout.packing
+        leaves = [
+            jnp.zeros((count, *x), y) for x, y in zip(packing.shapes, packing.dtypes, strict=True)
+        ]
+        return leaves[:-1] if self.layout.links else leaves
+
+    def _read(self, ids: Array) -> tuple[list[Array], Array]:
+        def read() -> tuple[list[Array], Array]:
+            return self._current([x.at[ids].get(mode="clip") for x in self.arrays]), ids
+
+        return read_once(read, self.ledger.passes + prefetch(self.arrays, ids), self.on_cpu)
+
+    def _current(self, stored: Sequence[Array]) -> list[Array]:
+        rows, history = self.layout.packing.unpack(stored), self.ledger.history
+        if history is None:
+            return rows
+        return _caught_up(self.layout, history, rows[-1].astype(jnp.int32), rows[:-1])
+
+
+def packed(layout: HistoryLayout, leaves: Sequence[Array], clock: Array | int) -> list[Array]:
+    """Rows as they are stored, stamped with the step of the history at which they are current."""
+    stamps = [jnp.full(len(leaves[0]), clock, layout.dtype)] if layout.links else []
+    return layout.packing.pack([*leaves, *stamps])
+
+
+def new_ledger(layout: HistoryLayout, arrays: Sequence[Array], tables: Tables, room: int) -> Ledger:
+    """For stored rows that are up to date. It can list `room` rows as pending."""
 
     def check(start: Array, size: int, carry: tuple[Array, Gram | None]) -> Any:
-        (is_healthy, gram), rows = carry, [cut(x, start, size) for x in leaves]
-        is_fine = healthy_rows(layout, rows) & ~is_pending(layout, rows)
-        return is_healthy & is_fine.all(), gram and gram.with_chunk(layout, tables, rows, start)
+        (healthy, gram), rows = carry, layout.packing.unpack([cut(x, start, size) for x in arrays])
+        healthy &= is_healthy(layout, rows) & ~is_pending(layout, rows).any()
+        return healthy, gram and gram.with_chunk(layout, tables, rows, start)
 
-    count, found = len(leaves[0]), (jnp.array(True), Gram.empty(layout, tables))
+    count, healthy, gram = len(arrays[0]), jnp.array(True), Gram.empty(layout, tables)
     if layout.watched or layout.resting:
-        found = over_chunks(count, check, found)
-    return Ledger(
-        jnp.zeros(count, jnp.int32) if layout.links else None,
-        new_history(layout) if layout.links else None,
-        found[1],
-        jnp.full(room, count, jnp.int32) if layout.resting else None,
-        found[0],
-        jnp.zeros((), jnp.int32),
-    )
+        healthy, gram = over_chunks(count, check, (healthy, gram), on_cpu=is_on_cpu(arrays[0]))
+    pending = jnp.full(room, count, jnp.int32) if layout.resting else None
+    history = new_history(layout) if layout.links else None
+    return Ledger(history, gram, pending, healthy, jnp.zeros((), jnp.int32))
 
 
 def is_pending(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
@@ -77,77 +151,25 @@ def is_pending(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
     return found
 
 
-def healthy_rows(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
-    """For each row, whether the closed form will hold for it."""
-    healthy = jnp.ones(len(rows[0]), bool)
+def is_healthy(layout: HistoryLayout, rows: Sequence[Array]) -> Array:
+    """Whether the closed form will hold for all these rows."""
+    by_shape: dict[Any, Array] = {}
     for leaf in layout.watched:
         is_fine = jnp.isfinite(rows[leaf])
         if any(grid.leaf == leaf for grid in layout.grids):
             is_fine &= rows[leaf] >= 0
-        healthy &= is_fine.all(axis=tuple(range(1, is_fine.ndim)))
-    return healthy
-
-
-def read_touched(
-    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], ids: Array, pieces: int
-) -> tuple[list[Array], Array]:
-    """The rows `ids` of each leaf as a dense run holds them now, and the ids to write back at."""
-    if pieces == 1:
-        return _read_rows(layout, ledger, leaves, ids)
-
-    def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
-        rows, _ = _read_rows(layout, ledger, leaves, cut(ids, start, size))
-        return [paste(x, part, start) for x, part in zip(results, rows, strict=True)]
-
-    room = [jnp.zeros((len(ids), *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-    return over_pieces(ids, len(leaves[0]), pieces, fill, room), ids
-
-
-def _read_rows(
-    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], ids: Array
-) -> tuple[list[Array], Array]:
-    def read() -> tuple[list[Array], Array]:
-        rows = [leaf.at[ids].get(mode="clip") for leaf in leaves]
-        stamps = None if ledger.stamps is None else ledger.stamps.at[ids].get(mode="clip")
-        return _caught_up(layout, ledger.history, stamps, rows), ids
-
-    return fenced(read, ledger.passes + prefetch(leaves, ids))
-
-
-def read_chunk(
-    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], start: Array, size: int
-) -> list[Array]:
-    stamps = None if ledger.stamps is None else cut(ledger.stamps, start, size)
-    return _caught_up(layout, ledger.history, stamps, [cut(leaf, start, size) for leaf in leaves])
-
-
-def all_rows(
-    layout: HistoryLayout, ledger: Ledger, leaves: Sequence[Array], wanted: Sequence[int]
-) -> list[Array]:
-    """New arrays that hold the `wanted` leaves whole, and up to date."""
-    if ledger.history is None or not wanted:
-        return [jnp.copy(leaves[leaf]) for leaf in wanted]
-
-    def fill(start: Array, size: int, results: list[Array]) -> list[Array]:
-        rows = read_chunk(layout, ledger, leaves, start, size)
-        return [paste(x, rows[leaf], start) for x, leaf in zip(results, wanted, strict=True)]
-
-    return over_chunks(len(leaves[0]), fill, [jnp.zeros_like(leaves[leaf]) for leaf in wanted])
+        by_shape[is_fine.shape] = by_shape.get(is_fine.shape, True) & is_fine
+    return functools.reduce(operator.and_, map(jnp.all, by_shape.values()), jnp.array(True))
 
 
 def _caught_up(
-    layout: HistoryLayout, history: History | None, stamps: Array | None, rows: list[Array]
+    layout: HistoryLayout, history: History, stamps: Array, rows: list[Array]
 ) -> list[Array]:
-    if history is None or stamps is None:
-        return rows
-    entry = Maps(*(x.at[stamps].get(mode="clip") for x in history.entries))
-    block = Maps(*(x.at[stamps // layout.block].get(mode="clip") for x in history.blocks))
+    entry, anchors = split(history.entries.at[stamps].get(mode="clip"), layout.width)
+    block, _ = split(history.blocks.at[stamps // layout.block].get(mode="clip"), len(layout.links))
     drifts: dict[int, list[Array]] = {}
     for number, grid in enumerate(layout.grids):
-        anchor, offsets = (
-            history.anchors[number].at[stamps].get(mode="clip"),
-            history.offsets[number],
-        )
+        anchor, offsets = anchors[number], history.offsets[number]
         for target in grid.targets:
             weights = entry.high[:, layout.columns[target, -1 - number]]
             total = _sum_over_grid(grid, weights, rows[grid.leaf], anchor, offsets)

@@ -47,7 +47,7 @@ class Accumulation:
 
     @classmethod
     def find(cls, plan: RowWise) -> "Accumulation":
-        idle, leaves, emptying, periods = IdleForms(plan), [], {}, []
+        idle, leaves, emptying, periods = IdleForms(plan), [], dict[Var, bool](), []
         for leaf, value in enumerate(plan.after):
             form = idle[value]
             if leaf == 0 or isinstance(form, Opaque) or list(form) != [forms.Monomial(leaf)]:
@@ -143,7 +143,11 @@ class Dynamics:
         is_stopped = plan.is_stopped(operand) and not plan.needs_gradient(operand)
         if node in plan.step.index.ancestors(plan.after) and not is_stopped:
             doer = "optimizer" if "jvp" not in str(node.eqn.source_info.name_stack) else "loss"
-            cure = _OTHER_OPTIMIZER if doer == "optimizer" else "Apply it to the rows after the lookup."
+            cure = (
+                _OTHER_OPTIMIZER
+                if doer == "optimizer"
+                else "Apply it to the rows after the lookup."
+            )
             raise Unproved(
                 f"the {doer} takes a {node.op} over all its rows, to which idle rows contribute "
                 "too, as in a trust ratio or a normalization. Only reductions of the gradient, "
@@ -194,8 +198,8 @@ class Dynamics:
             if old in plan.leaves_behind(plan.after[:1])
         )
         cure = (
-            "A penalty on the whole table, or weight decay in front of an adaptive rule, does this. "
-            "Use weight decay and put it behind, as optax.adamw does."
+            "A penalty on the whole table, or weight decay in front of an adaptive rule, does "
+            "this. Use weight decay and put it behind, as optax.adamw does."
             if is_decay_in_front
             else _OTHER_OPTIMIZER
         )

@@ -55,7 +55,7 @@ class Gram(NamedTuple):
         old: Array,
         new: Array,
     ) -> tuple[Gram, Array]:
-        """After a step that took the touched rows' products from `old` to `new`; and if it holds."""
+        """After a step that took the touched rows from `old` to `new`, and whether it holds."""
         leaves, idle = layout.squared, self.without(old)
         change = jnp.array(
             [[changes.get((t, s), 0.0) for s in leaves] for t in leaves], layout.dtype

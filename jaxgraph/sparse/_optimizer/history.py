@@ -15,11 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgraph._jax.fence import fenced
 from jaxgraph._jax.interpreter import Values
 
 from . import scalars
-from .chunks import cut
+from .chunks import cut, read_once
 from .dynamics import Dynamics
 from .layout import Grid, HistoryLayout
 
@@ -40,10 +39,9 @@ class Maps(NamedTuple):
 class History(NamedTuple):
     clock: Array
     """The steps since every row was last up to date."""
-    entries: Maps
-    blocks: Maps
-    anchors: tuple[Array, ...]
-    """The scale of each curve at each step, around which that step's grid lies."""
+    entries: Array
+    """For each step, the parts that `split` gives. One array takes one kernel to read or write."""
+    blocks: Array
     offsets: tuple[Array, ...]
 
 
@@ -55,21 +53,22 @@ class Window(NamedTuple):
 
 
 def new_history(layout: HistoryLayout) -> History:
-    def zeros(*shape: int) -> Array:
-        return jnp.zeros(shape, layout.dtype)
-
-    entries, blocks = (layout.steps, layout.width), (layout.blocks, len(layout.links))
     return History(
         jnp.zeros((), jnp.int32),
-        Maps(zeros(*entries), zeros(*entries)),
-        Maps(zeros(*blocks), zeros(*blocks)),
-        tuple(zeros(layout.steps) for _ in layout.grids),
-        tuple(zeros(len(grid.exponents)) for grid in layout.grids),
+        jnp.zeros((layout.steps, 2 * layout.width + len(layout.grids)), layout.dtype),
+        jnp.zeros((layout.blocks, 2 * len(layout.links)), layout.dtype),
+        tuple(jnp.zeros(len(grid.exponents), layout.dtype) for grid in layout.grids),
     )
 
 
+def split(rows: Array, width: int) -> tuple[Maps, list[Array]]:
+    """The maps of some entries or blocks, and the scale around which each grid of an entry lies."""
+    anchors = [rows[:, column] for column in range(2 * width, rows.shape[1])]
+    return Maps(rows[:, :width], rows[:, width : 2 * width]), anchors
+
+
 def advance(
-    layout: HistoryLayout, dynamics: Dynamics, history: History, shared: Values
+    layout: HistoryLayout, dynamics: Dynamics, history: History, shared: Values, on_cpu: bool
 ) -> tuple[Window, Array]:
     """Record the current step, and say whether the record can hold it."""
 
@@ -81,10 +80,9 @@ def advance(
     start = first_block * layout.block
     steps = start + jnp.arange(size, dtype=jnp.int32)
     is_old = (steps < clock)[:, None]
-    high, low, *anchors = fenced(
-        lambda: [cut(x, start, size) for x in (*history.entries, *history.anchors)], clock
-    )
-    entries = _or_identity(layout, is_old, Maps(high, low))
+    window = read_once(lambda: cut(history.entries, start, size), clock, on_cpu)
+    entries, anchors = split(window, layout.width)
+    entries = _or_identity(layout, is_old, entries)
     changes = {pair: now(change) for pair, change in dynamics.changes.items()}
     scales = [now(drift.curve.scale) for drift in dynamics.drifts]
     anchors = [jnp.where(steps < clock, *pair) for pair in zip(anchors, scales, strict=True)]
@@ -92,7 +90,7 @@ def advance(
     is_last_turn = clock + 1 == start + size
     is_leaving = is_last_turn & (steps < start + layout.block)
 
-    holds = clock + 1 < layout.steps
+    holds, fitting = clock + 1 < layout.steps, jnp.ones(size, bool)
     added: dict[tuple[int, int], Array] = {}
     all_offsets = []
     for number, (grid, drift) in enumerate(zip(layout.grids, dynamics.drifts, strict=True)):
@@ -106,37 +104,34 @@ def advance(
         fits = (place >= grid.low) & (place <= grid.high) & ~is_leaving
         rates = (1 + changes.get((leaf, leaf), jnp.zeros(())) for leaf in (grid.source, grid.leaf))
         offsets = jnp.array([now(offset) for offset in drift.curve.offsets])
-        holds &= jnp.all(fits | ~matters) & (_log_size(grid, *rates) <= 0) & (scales[number] > 0)
+        fitting &= fits | ~matters
+        holds &= (_log_size(grid, *rates) <= 0) & (scales[number] > 0)
         holds &= jnp.all((offsets >= 0) & ((offsets == history.offsets[number]) | (clock == 0)))
         shares = jnp.where(matters[:, None], left[:, None] * _interpolation(grid, place), 0)
         added |= {(target, -1 - number): now(x) * shares for target, x in drift.gains.items()}
         all_offsets.append(offsets)
 
     entries = _advanced(layout, entries, changes, added)
+    blocks, _ = split(history.blocks, len(layout.links))
     is_behind = (jnp.arange(layout.blocks) < first_block)[:, None]
-    blocks = _or_identity(layout, is_behind, _advanced(layout, history.blocks, changes, {}))
-    holds &= jnp.isfinite(entries.high).all() & jnp.isfinite(blocks.high).all()
+    blocks = _or_identity(layout, is_behind, _advanced(layout, blocks, changes, {}))
+    window = jnp.concatenate([*entries, *(x[:, None] for x in anchors)], 1)
+    checks = jnp.isfinite(entries.high) & fitting[:, None], jnp.isfinite(blocks.high)
+    holds &= jnp.concatenate([x.ravel() for x in checks]).all()
     is_moving = jnp.array(True)
     if layout.resting:  # A step that only accumulates takes no place in the record.
         gains = [now(x) for drift in dynamics.drifts for x in drift.gains.values()]
         is_moving = jnp.any(jnp.stack([*changes.values(), *gains]) != 0)
-    part = History(clock + is_moving, entries, blocks, tuple(anchors), tuple(all_offsets))
+    part = History(clock + is_moving, window, jnp.concatenate(blocks, 1), tuple(all_offsets))
     return Window(start, part), holds
 
 
 def commit(history: History, window: Window, is_kept: Array) -> History:
     """The history with the new step in it, or else an empty one."""
-
-    def write(whole: Array, part: Array) -> Array:
-        # Depending on `is_kept` orders this write after every read, so XLA makes no copy.
-        return lax.dynamic_update_slice_in_dim(whole, jnp.where(is_kept, part, 0), window.start, 0)
-
-    part = window.part
-    return part._replace(
-        clock=jnp.where(is_kept, part.clock, 0),
-        entries=Maps(*map(write, history.entries, part.entries)),
-        anchors=tuple(map(write, history.anchors, part.anchors)),
-    )
+    # Depending on `is_kept` orders this write after every read, so XLA makes no copy.
+    part, entries = window.part, jnp.where(is_kept, window.part.entries, 0)
+    entries = lax.dynamic_update_slice_in_dim(history.entries, entries, window.start, 0)
+    return part._replace(clock=jnp.where(is_kept, part.clock, 0), entries=entries)
 
 
 def _or_identity(layout: HistoryLayout, is_kept: Array, maps: Maps) -> Maps:

@@ -51,7 +51,7 @@ class IdleForms:
         for leaf, var in enumerate(plan.before):
             self._forms[var] = {} if leaf in resting else {Monomial(leaf): 1.0}
         self._forms.update({var: forms.uniform(x) for var, x in (assumed or {}).items()})
-        self._decided, pending = set(), list(assumed or ())
+        self._decided, pending = set[Var](), list(assumed or ())
         while pending:
             users = self._facts.live_users(pending.pop())
             found = {x for node in users for x in node.outputs if size_of(x) == 1} - self._decided

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgraph._jax.types import dtype_of
+from jaxgraph._jax.types import dtype_of, shape_of
 
 from .dynamics import Drift, Dynamics
+from .packing import Packing
 from .rowwise import RowWise
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 128, 4096
@@ -80,6 +82,8 @@ class HistoryLayout:
     """The leaves that are zero in all rows but those that the ledger lists as pending."""
     is_swept: bool
     """Every step runs on all rows, so there is no record at all."""
+    packing: Packing
+    """Of the leaves and, if there are `links`, of the step at which each row was stored."""
 
     @property
     def steps(self) -> int:
@@ -99,10 +103,18 @@ class HistoryLayout:
         return max((columns.stop for columns in self.columns.values()), default=0)
 
 
-SWEPT = HistoryLayout((), (), (), (), 0, 0, None, (), (), is_swept=True)
+def swept_layout(plan: RowWise) -> HistoryLayout:
+    return HistoryLayout((), (), (), (), 0, 0, None, (), (), True, _packing(plan, (), False))
 
 
-def plan_layout(plan: RowWise, dynamics: Dynamics, typical: Dynamics, rows: int) -> HistoryLayout:
+def _packing(plan: RowWise, stamps: Sequence[Any], is_joined: bool) -> Packing:
+    shapes = *(shape_of(leaf)[plan.rank :] for leaf in plan.before), *(() for _ in stamps)
+    return Packing(shapes, (*map(dtype_of, plan.before), *stamps), is_joined)
+
+
+def plan_layout(
+    plan: RowWise, dynamics: Dynamics, typical: Dynamics, rows: int, is_joined: bool
+) -> HistoryLayout:
     """For a shard of so many `rows`. `typical` has the rates of a step that moves idle rows."""
     involved = dynamics.moving | {source for _, source in dynamics.changes}
     involved.update(leaf for drift in dynamics.drifts for leaf in (drift.source, drift.curve.leaf))
@@ -130,7 +142,8 @@ def plan_layout(plan: RowWise, dynamics: Dynamics, typical: Dynamics, rows: int)
         dtype,
         tuple(sorted(dynamics.squared)),
         dynamics.resting,
-        is_swept=False,
+        False,
+        _packing(plan, [dtype] * bool(links), is_joined),
     )
 
 

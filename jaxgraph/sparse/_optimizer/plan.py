@@ -1,12 +1,10 @@
 """The proof that a table can be updated sparsely."""
 
-from jax.extend.core import Var
-
 from jaxgraph._core import Node
 
 from .._report import Unproved
 from .dynamics import Accumulation, Dynamics
-from .layout import SWEPT, HistoryLayout, plan_layout
+from .layout import HistoryLayout, plan_layout, swept_layout
 from .rowwise import RowWise
 
 
@@ -33,19 +31,15 @@ class TablePlan:
                 raise Unproved(
                     f"the step reads all of it, and this {node.op} needs every row too.", node
                 )
-        self.whole_reads: dict[Var, Node | None] = rowwise.whole_reads | {
-            node.inputs[0]: node  # type: ignore[misc]
-            for node in rowwise.reductions
-            if node not in self.reductions
+        self.whole_reads: dict[Any, Node | None] = rowwise.whole_reads | {
+            node.inputs[0]: node for node in rowwise.reductions if node not in self.reductions
         }
 
     def layout(self, rows: int) -> HistoryLayout:
         """For a shard of so many rows."""
-        return (
-            SWEPT
-            if self.is_swept
-            else plan_layout(self.rowwise, self.dynamics, self._typical, rows)
-        )
+        if self.is_swept:
+            return swept_layout(self.rowwise)
+        return plan_layout(self.rowwise, self.dynamics, self._typical, rows, not self.whole_reads)
 
 
 def _dynamics(rowwise: RowWise) -> tuple[Dynamics, Accumulation]:

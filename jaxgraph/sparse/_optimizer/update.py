@@ -6,47 +6,33 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Var
 
 from jaxgraph._core import Node
-from jaxgraph._jax.fence import fenced
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import dtype_of, shape_of
 from jaxgraph._row_sparse import per_row, put_rows
 
 from . import forms, history, scalars
-from .catch_up import Ledger, healthy_rows, is_pending, read_chunk
-from .chunks import cut, is_new, over_chunks, over_pieces, paste
+from .catch_up import Ledger, Shard, is_healthy, is_pending, packed
+from .chunks import cut, is_new, over_chunks, over_pieces, paste, read_once
 from .gram import Gram, inner_products
-from .layout import HistoryLayout
 from .plan import TablePlan
 from .rowwise import SomeRows
-from .tables import Tables, combine, identity, reduce
+from .tables import combine, identity, reduce
 
 
 class Touched(NamedTuple):
     ids: Array
-    """Distinct and rising, with empty slots last."""
+    """Distinct. If they are taken in several pieces, the empty slots come last."""
     rows: list[Array]
     """The leaves at those ids, up to date."""
     grads: list[Array]
 
 
-class Shard(NamedTuple):
-    """One device's part of some tables. It takes the touched rows in so many `pieces`."""
-
-    layout: HistoryLayout
-    tables: Tables
-    ledger: Ledger
-    leaves: list[Array]
-    pieces: int
-
-
 class _Stored(NamedTuple):
-    leaves: list[Array]
-    stamps: Array | None
+    arrays: list[Array]
     gram: Any
     is_healthy: Array
 
@@ -60,13 +46,15 @@ class ShardStep:
         shared: Values,
         outside: Mapping[Var, Array],
     ) -> None:
-        zeros = [jnp.zeros((1, *x.shape[1:]), x.dtype) for x in shard.leaves]
-        nothing = jnp.full(1, len(shard.leaves[0]), jnp.int32)
+        zeros, nothing = shard.zeros(1), jnp.full(1, shard.row_count, jnp.int32)
         touched = touched or Touched(nothing, zeros, zero_gradients(plan, 1))
         self._plan, self._shared, self._outside, self._touched = plan, shared, outside, touched
-        self._layout, self._tables, self._ledger, self._leaves, pieces = shard
-        self._ids, self._count = touched.ids, len(shard.leaves[0])
-        self._over_touched = partial(over_pieces, self._ids, self._count, pieces)
+        self._shard, self._layout, self._tables, self._ledger = shard, *shard[:3]
+        self._ids, self._count = touched.ids, shard.row_count
+        self._over_touched = partial(
+            over_pieces, self._ids, self._count, shard.pieces_for(self._ids)
+        )
+        self._over_all = partial(over_chunks, self._count, on_cpu=shard.on_cpu)
         # A row of zeros shows what this step's scalars do to all idle rows: 0 / NaN is not 0.
         self._probe = self._idle(jnp.zeros(1, jnp.int32), zeros)
 
@@ -90,7 +78,7 @@ class ShardStep:
         nothing = jnp.broadcast_to(identity(op, one), (len(tables.sizes), *one.shape[1:]))
         touched = self._over_touched(add_piece, nothing)
         taken = tables.reduce("reduce_sum", jnp.ones_like(self._ids), self._ids)
-        others = per_row(np.array(tables.sizes, np.int32) - taken, nothing)
+        others = per_row(jnp.array(tables.sizes, jnp.int32) - taken, nothing)
         idle = one * others.astype(one.dtype) if op == "reduce_sum" else one
         idle = jnp.where(others > 0, idle, nothing)
         if not rowwise.leaves_behind([operand]):
@@ -101,17 +89,17 @@ class ShardStep:
         # It reads the table or its state, so idle rows differ on a step that is not ordinary.
         def visit(start: Array, size: int, total: Array) -> Array:
             ids = start + jnp.arange(size, dtype=jnp.int32)
-            rows = read_chunk(self._layout, self._ledger, self._leaves, start, size)
+            rows = self._shard.chunk(start, size)
             return added(
                 total, self._idle(ids, rows), ids, self._is_idle(ids) & is_new(start, size)
             )
 
         is_ordinary = self._guards_hold(self._plan.dynamics.guards_before[node])
-        total = over_chunks(self._count, visit, touched, only_if=~is_ordinary)
+        total = self._over_all(visit, touched, ~is_ordinary)
         return jnp.where(is_ordinary, combine(op, touched, idle), total)
 
     def finish(self) -> tuple[list[Array], Ledger]:
-        """The shard's leaves and ledger after the step."""
+        """The shard's arrays and ledger after the step."""
         layout, old, dynamics = self._layout, self._ledger, self._plan.dynamics
         if layout.is_swept:
             return self._sweep(), old._replace(passes=old.passes + 1)
@@ -120,7 +108,9 @@ class ShardStep:
             is_ordinary &= jnp.all(value == 0)
         record, gram, pending, fits = old.history, None, None, jnp.array(True)
         if record is not None:
-            window, holds = history.advance(layout, dynamics, record, self._shared)
+            window, holds = history.advance(
+                layout, dynamics, record, self._shared, self._shard.on_cpu
+            )
             is_ordinary &= holds
         if old.gram is not None:
             changes = {
@@ -132,67 +122,63 @@ class ShardStep:
             is_ordinary &= holds
 
         def store_piece(start: Array, size: int, carry: Any) -> Any:
-            (leaves, stamps, is_healthy, is_listed), (ids, piece) = carry, self._piece(start, size)
+            (arrays, healthy, is_listed), (ids, piece) = carry, self._piece(start, size)
             rows = piece.after_step()
-            leaves = self._written(leaves, ids, rows)
-            if stamps is not None:
-                stamps = put_rows(stamps, ids, jnp.where(is_ordinary, window.part.clock, 0))
+            clock = 0 if record is None else jnp.where(is_ordinary, window.part.clock, 0)
             if is_listed is not None:
                 is_listed = paste(is_listed, is_pending(layout, rows) & (ids < self._count), start)
-            is_healthy &= jnp.all(healthy_rows(layout, rows) | (ids >= self._count))
-            return leaves, stamps, is_healthy, is_listed
+            arrays = self._written(arrays, ids, packed(layout, rows, clock))
+            return arrays, healthy & is_healthy(layout, rows), is_listed
 
         is_listed = None if old.pending is None else jnp.zeros(len(self._ids), bool)
-        leaves, stamps, is_healthy, is_listed = self._over_touched(
-            store_piece, (self._leaves, old.stamps, jnp.array(True), is_listed)
+        arrays, healthy, is_listed = self._over_touched(
+            store_piece, (self._shard.arrays, jnp.array(True), is_listed)
         )
-        if old.pending is not None:
+        if old.pending is not None and is_listed is not None:
             room = len(old.pending)
             places = jnp.where(is_listed, jnp.cumsum(is_listed, dtype=jnp.int32) - 1, room)
             pending = put_rows(jnp.full_like(old.pending, self._count), places, self._ids)
             fits = jnp.sum(is_listed) <= room
-        stored = _Stored(leaves, stamps, Gram.empty(layout, self._tables), is_healthy)
-        stored, is_kept = over_chunks(
-            self._count, self._step_idle_rows, (stored, jnp.array(True)), only_if=~is_ordinary
+        stored = _Stored(arrays, Gram.empty(layout, self._tables), healthy)
+        stored, is_kept = self._over_all(
+            self._step_idle_rows, (stored, jnp.array(True)), ~is_ordinary
         )
         if record is not None:
             record = history.commit(record, window, is_kept)
         gram = jax.tree.map(partial(jnp.where, is_kept), gram, stored.gram)
-        is_healthy, passes = stored.is_healthy & fits, old.passes + ~is_kept
-        return stored.leaves, Ledger(stored.stamps, record, gram, pending, is_healthy, passes)
+        ledger = Ledger(record, gram, pending, stored.is_healthy & fits, old.passes + ~is_kept)
+        return stored.arrays, ledger
 
     def _sweep(self) -> list[Array]:
-        every = jnp.arange(self._count, dtype=jnp.int32)
-        touched = self._piece(jnp.int32(0), len(self._ids))[1].after_step()
-        return self._written(self._idle(every, self._leaves).after_step(), self._ids, touched)
+        every = self._idle(jnp.arange(self._count, dtype=jnp.int32), self._shard.arrays)
+        touched = self._on_rows(self._touched).after_step()
+        return self._written(every.after_step(), self._ids, touched)
 
-    def _written(self, leaves: Sequence[Array], ids: Array, rows: Sequence[Array]) -> list[Array]:
+    def _written(self, arrays: Sequence[Array], ids: Array, rows: Sequence[Array]) -> list[Array]:
         rowwise = self._plan.rowwise
+        frozen = {n for n, var in enumerate(rowwise.before) if rowwise.after[n] is var}
         return [
-            leaf if old is new else put_rows(leaf, ids, part)
-            for leaf, part, old, new in zip(
-                leaves, rows, rowwise.before, rowwise.after, strict=True
-            )
+            array if frozen.issuperset(leaves) else put_rows(array, ids, part)
+            for array, part, leaves in zip(arrays, rows, self._layout.packing.bins, strict=True)
         ]
 
     def _step_idle_rows(self, start: Array, size: int, carry: Any) -> Any:
         """Bring a chunk up to date, and run the optimizer on it with a zero gradient."""
-        (leaves, stamps, gram, is_healthy), _ = carry
+        (arrays, gram, healthy), _ = carry
         layout, ids = self._layout, start + jnp.arange(size, dtype=jnp.int32)
         is_due = self._is_idle(ids) & is_new(start, size)
 
         def step() -> tuple[list[Array], Array]:
-            rows = read_chunk(layout, self._ledger._replace(stamps=stamps), leaves, start, size)
-            pairs = zip(self._idle(ids, rows).after_step(), leaves, strict=True)
+            rows = self._idle(ids, self._shard._replace(arrays=arrays).chunk(start, size))
+            pairs = zip(packed(layout, rows.after_step(), 0), arrays, strict=True)
             return [jnp.where(per_row(is_due, x), x, cut(y, start, size)) for x, y in pairs], start
 
-        rows, place = fenced(step, start)
-        leaves = [paste(leaf, new, place) for leaf, new in zip(leaves, rows, strict=True)]
-        if stamps is not None:
-            stamps = paste(stamps, jnp.zeros(size, stamps.dtype), place)
-        is_healthy &= jnp.all(healthy_rows(layout, rows) & ~(is_due & is_pending(layout, rows)))
+        stored, place = read_once(step, start, self._shard.on_cpu)
+        arrays = [paste(x, new, place) for x, new in zip(arrays, stored, strict=True)]
+        rows = layout.packing.unpack(stored)
+        healthy &= is_healthy(layout, rows) & ~jnp.any(is_due & is_pending(layout, rows))
         gram = gram and gram.with_chunk(layout, self._tables, rows, start)
-        return _Stored(leaves, stamps, gram, is_healthy), jnp.array(False)
+        return _Stored(arrays, gram, healthy), jnp.array(False)
 
     def _products(self, is_after: bool) -> Array:
         """The inner products of the squared leaves over the touched rows of each table."""
@@ -234,12 +220,9 @@ class ShardStep:
         return SomeRows(rowwise, self._shared, self._outside, some.ids, known)
 
     def _is_idle(self, ids: Array) -> Array:
-        """For a run of consecutive ids. The touched among them are a run of `self._ids`."""
-        size = min(len(ids), len(self._ids))
-        near = cut(self._ids, jnp.sum(self._ids < ids[0], dtype=jnp.int32), size)
-        return put_rows(
-            jnp.ones(len(ids), bool), jnp.where(near < ids[0], len(ids), near - ids[0]), False
-        )
+        """For a run of consecutive ids."""
+        places = jnp.where(self._ids < ids[0], len(ids), self._ids - ids[0])
+        return put_rows(jnp.ones(len(ids), bool), places, False)
 
     def _guards_hold(self, count: int | None) -> Array:
         holds = self._ledger.is_healthy
