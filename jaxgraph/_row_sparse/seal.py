@@ -59,6 +59,8 @@ def refuse_optax() -> None:
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_qualname.startswith("masked.<locals>.maybe_mask_values"):
+            return  # Optax only compares structures there, on the way to one part of a partition.
         if module.startswith("optax."):
             raise TypeError(
                 f"A RowSparse reached optax's {frame.f_code.co_qualname}, which would do "

@@ -71,7 +71,7 @@ class Store:
 
         def local(members: list[list[Array]]) -> tuple[Ledger, list[Array]]:
             parts = zip(*(packed(group.layout, leaves, 0) for leaves in members), strict=True)
-            stored = list(map(jnp.concatenate, parts))
+            stored = [(x := jnp.concatenate(part)).astype(x.dtype) for part in parts]  # Not weak.
             return new_ledger(group.layout, stored, tables, group.room).stacked(), stored
 
         members = [

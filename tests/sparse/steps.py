@@ -181,7 +181,8 @@ def by_hand():
     def step(state, ids, targets):
         params, speed, mean, count = state
         grads = jax.grad(loss)(params, mean["table"], ids, targets)
-        speed = jax.tree.map(lambda v, g: 0.9 * v + g, speed, grads)
+        norm = jnp.linalg.norm(grads["table"].ravel()) + jnp.vdot(grads["table"], grads["table"])
+        speed = jax.tree.map(lambda v, g: 0.9 * v + g / (1 + norm), speed, grads)
         params = jax.tree.map(lambda p, v: p - 0.1 / (count + 1) * v, params, speed)
         mean = jax.tree.map(lambda m, p: m + (p - m) / (count + 2), mean, params)
         return (params, speed, mean, count + 1), score(params, ids[::-1] // 2, targets), count

@@ -13,7 +13,7 @@ from jaxgraph import partition, passes, sparse
 from jaxgraph._jax.subjaxprs import CALL, equations, is_checkpoint
 
 from .meshes import AUTO, EXPLICIT, make_mesh, place
-from .runs import assert_same, check_gradient
+from .runs import assert_same, cases, check_gradient
 
 TABLE = ("params['embed']",)
 ROWS, WIDTH = 300, 8
@@ -234,7 +234,7 @@ def test_a_jit_that_donates():
     assert not any(x.is_deleted() for x in params.values())
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("kind", cases([AUTO, EXPLICIT], EXPLICIT))
 def test_a_jit_with_shardings(kind):
     mesh = make_mesh(kind)
     by_rows, whole = NamedSharding(mesh, P("x")), NamedSharding(mesh, P())

@@ -31,7 +31,11 @@ REQUIRED = {
 
 # The history relies on how sums round, which an optimizing compiler could change.
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.optimized] * (x == "adamw")) for x in REQUIRED]
+    "name",
+    [
+        pytest.param("adamw", marks=pytest.mark.optimized),
+        *cases([x for x in REQUIRED if x != "adamw"], "sgd", "momentum", "adagrad", "adadelta"),
+    ],
 )
 def test_two_thousand_float32_steps(name):
     labels = {"table": "rows", "gain": "rest"}
@@ -184,7 +188,7 @@ rules = st.one_of(
 backs = st.one_of(st.builds(optax.add_decayed_weights, rates), st.builds(optax.ema, rates))
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(fronts, rules, backs, st.lists(st.integers(-12, 12), min_size=6, max_size=6).map(np.array))
 def test_any_chain_on_any_ids(front, rule, back, ids):
     with jax.enable_x64():

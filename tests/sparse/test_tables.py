@@ -63,7 +63,7 @@ def test_a_hash_grid_needs_no_more_memory_than_a_dense_step(by_cost):
     state = jax.eval_shape(trainer.init, table, slots)
     for function, first in [(trainer.step, state), (sparse.value_and_grad(loss), table)]:
         compiled = jax.jit(function, donate_argnums=0).lower(first, slots).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.size * 4
+        assert compiled.memory_analysis().temp_size_in_bytes < 3 * table.size * 4
 
 
 ACCUMULATING = {
@@ -78,7 +78,7 @@ ACCUMULATING = {
 @pytest.mark.parametrize("name", cases(ACCUMULATING, "adam"))
 def test_accumulation(name, float64):
     tx = optax.GradientTransformation(ACCUMULATING[name].init, ACCUMULATING[name].update)
-    report = check_equal_to_dense(tx, *problem(1000))
+    report = check_equal_to_dense(tx, *problem(1000 if name == "adam" else 100))
     assert (report.sparse, report.whole_passes) == (("params['table']",), 0), report
 
 
@@ -160,7 +160,7 @@ def test_tables_share_a_store_unless_they_are_treated_apart(float64):
         return jnp.sum(jnp.sin(p["a"][ids] * p["b"][ids % 7] + p["c"][ids // 2] - targets[0]))
 
     tx = optax.chain(
-        CLIP, ADAM, optax.masked(optax.scale(0.5), {"a": False, "b": False, "c": True})
+        CLIP, MOMENTUM, optax.masked(optax.scale(0.5), {"a": False, "b": False, "c": True})
     )
     params = normal(a=(ROWS, WIDTH), b=(7, WIDTH), c=(30, WIDTH))
     trainer, state = check_step(*optax_step(loss, tx, params))

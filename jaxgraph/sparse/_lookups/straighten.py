@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxgraph._analysis import index
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.interpreter import Values
-from jaxgraph._jax.meshes import as_jit_places, replay_as_typed
+from jaxgraph._jax.meshes import as_jit_places, replay_as_typed, replay_here
 from jaxgraph._jax.source import short
 from jaxgraph._jax.subjaxprs import (
     CALL,
@@ -22,10 +22,11 @@ from jaxgraph._jax.subjaxprs import (
     nested_equations,
     primal_of,
 )
-from jaxgraph._jax.types import Value, is_float, shape_of, variables
-from jaxgraph._primitives import CONTRACTIONS, LOOKUPS
+from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of, variables
+from jaxgraph._primitives import CONTRACTIONS, LOOKUPS, REDUCTIONS
 
 from .._mesh import automatic_values
+from .by_row import BY_ELEMENT
 from .runner import behind_barrier
 
 Shapes = Collection[tuple[int, ...]]
@@ -37,7 +38,7 @@ def straightened(graph: Graph, shapes: Shapes) -> Graph:
     Custom derivatives of such arrays are dropped, so it is for a step that has taken its own.
     """
     opener = _Opener(shapes)
-    if not any(map(opener.opens, index(graph).live)):
+    if not any(opener.opens(node) or opener.flattens(node) for node in index(graph).live):
         return graph
     types = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in graph.jaxpr.in_avals
@@ -53,10 +54,12 @@ class _Opener:
         if not any(map(self._is_table, (*node.inputs, *node.outputs))):
             return False
         if is_plain_cond(node.eqn):
-            # Both branches will run, which is cheap only for an optimizer's arithmetic on rows.
-            inner = [eqn.primitive.name for eqn in nested_equations(node.eqn)]
-            is_cheap = CONTRACTIONS.union({"while", "scan", "gather"}).isdisjoint(inner)
-            return is_cheap and not node.eqn.effects and "scatter-add" not in inner
+            # Both branches will run. That suits a choice of update, and not one of models.
+            inner = list(nested_equations(node.eqn))
+            names = {eqn.primitive.name for eqn in inner}
+            if node.eqn.effects or "while" in names or any(map(self._names_rows, inner)):
+                return False
+            return any(map(self._is_table, node.outputs)) or names.isdisjoint(CONTRACTIONS)
         if is_checkpoint(node.eqn):
             return bool(node.params.get("differentiated"))
         if node.op == "jit" or primal_of(node.eqn):
@@ -68,12 +71,22 @@ class _Opener:
         return self._run(values, index(graph).live).arrays(graph.outputs)
 
     def _run(self, values: Values, nodes: Collection[Node]) -> Values:
+        unflattened: dict[Value, Any] = {}
+
         def run(node: Node, operands: list[Any]) -> Sequence[Any]:
             if self.opens(node):
                 return self._open(node, values.arrays(node.inputs))
+            if self.flattens(node):
+                unflattened[node.outputs[0]] = operands[0]
+            elif unflattened and (total := _in_table_shape(node, values, unflattened)) is not None:
+                return [total]
             return replay_as_typed(node.eqn, operands)
 
         return values.run(nodes, run)
+
+    def flattens(self, node: Node) -> bool:
+        is_flat = node.op == "reshape" and len(shape_of(node.outputs[0])) == 1
+        return is_flat and node.params["dimensions"] is None and self._is_table(node.inputs[0])
 
     def _open(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         params = node.params
@@ -143,6 +156,24 @@ class _Opener:
     def _names_rows(self, eqn: JaxprEqn) -> bool:
         is_indexed = eqn.primitive.name in (*LOOKUPS, "scatter-add", "dynamic_update_slice")
         return is_indexed and self._is_table(eqn.invars[0])
+
+
+def _in_table_shape(node: Node, values: Values, unflattened: dict[Value, Any]) -> Any:
+    """A norm of a flattened table, taken in the table's shape. None for the nodes on the way."""
+    large = [value for value in node.inputs if shape_of(value)]
+    shapes = {unflattened[x].shape if x in unflattened else None for x in variables(large)}
+    if len(shapes) != 1 or None in shapes or len(variables(large)) < len(large):
+        return None
+    operands = [unflattened[x] if shape_of(x) else values[x] for x in node.inputs]
+    if node.op in BY_ELEMENT:
+        (unflattened[node.outputs[0]],) = replay_here(node.eqn, operands)
+    elif node.op in REDUCTIONS and node.params["axes"]:
+        params = node.eqn.params | {"axes": tuple(range(operands[0].ndim))}
+        return replay_here(node.eqn.replace(params=params), operands)[0]
+    elif node.op == "dot_general" and len(large) == 2 and not shape_of(node.outputs[0]):
+        dtype = dtype_of(node.outputs[0])
+        return jnp.sum(operands[0].astype(dtype) * operands[1].astype(dtype))
+    return None
 
 
 def _choose(which: Any, cases: Sequence[Any]) -> Any:

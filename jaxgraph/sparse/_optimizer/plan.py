@@ -1,5 +1,7 @@
 """The proof that a table can be updated sparsely."""
 
+from typing import Any
+
 from jaxgraph._core import Node
 
 from .._report import Unproved

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from jaxgraph._core import Node
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.meshes import SHARDINGS
-from jaxgraph._jax.subjaxprs import CALL, nested_equations
+from jaxgraph._jax.subjaxprs import CALL, nested_equations, subjaxprs
 from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
 from jaxgraph._primitives import LINEAR, LOOKUPS, REDUCTIONS
 
@@ -181,6 +181,17 @@ class RowWise:
             if var not in self.outside or node is None or var in facts.constants:
                 continue
             inner = (eqn.primitive.name for eqn in nested_equations(node.eqn))
+            if (
+                subjaxprs(node.eqn)
+                and "scatter" not in node.op
+                and any(var is x for x in self.after)
+            ):
+                raise Unproved(
+                    f"it is updated inside this {node.op}, where its rows cannot be followed. Give "
+                    "the trainer one step on whole arrays; trainer.step works inside a scan, and "
+                    "on a table that is sharded by rows.",
+                    node,
+                )
             if node._is_backward or node.op == CALL or "scatter-add" in inner:
                 find_sums(self.step.graph, var, self.rank)
             if not self.grads:

@@ -1,0 +1,1 @@
+from tests.sparse.conftest import small_tables_are_sparse  # noqa: F401
