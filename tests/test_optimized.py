@@ -112,7 +112,7 @@ def test_a_trainer_follows_the_dense_optimizer():
         return optax.apply_updates(params, updates), opt_state
 
     tx = optax.adamw(0.01)
-    params = jax.device_put({"table": normal(200, 16), "head": normal(16)})
+    params = jax.device_put({"table": normal(20_000, 16), "head": normal(16)})
     batches = np.random.default_rng(0).integers(0, 200, (30, 12))
     trainer = sparse.Trainer(loss, tx)
     state, opt_state = trainer.init(params, batches[0]), jax.jit(tx.init)(params)

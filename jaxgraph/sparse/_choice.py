@@ -1,6 +1,7 @@
 """Choosing the sparse tables of a step, and which of them share a store."""
 
 import contextlib
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -21,7 +22,7 @@ from ._store import Group
 _MOST_ROWS = 2**31 - 2
 
 
-class Choice:
+class TableChoice:
     """The outcome for each table of a step. `placement` gains the tables' own shardings."""
 
     def __init__(
@@ -144,10 +145,12 @@ def prove_again(step: StepGraph, group: Group, shards: int) -> GroupPlan:
     if plan.whole_reads and (len(members) > 1 or plan.is_swept != group.layout.is_swept):
         node = next(iter(plan.whole_reads.values()))
         raise Unproved(f"{f'this {node.op}' if node else 'its result'} reads all of it.", node)
+    layout = plan.layout(sum(table.rows for table in members) // shards)
     if (
         tuple(table.positions for table in members) != group.members
         or any(table.signature != members[0].signature for table in members)
-        or plan.layout(sum(table.rows for table in members) // shards) != group.layout
+        or dataclasses.replace(layout, watched=group.layout.watched) != group.layout
+        or not set(layout.watched) <= set(group.layout.watched)
     ):
         raise Unproved("the step updates it in another way than for the batch given to init.")
     return GroupPlan(group, plan, members)

@@ -26,7 +26,7 @@ from ._traced import Traced, trace_on_state, type_of
 
 
 @dataclass(frozen=True)
-class _Program:
+class _Evaluation:
     """A static argument of jit that is equal for functions that compute the same."""
 
     outline: Hashable
@@ -51,7 +51,7 @@ def _traced(
     structure: Any,
     arrays: Any,
     _: Any,
-) -> tuple[_Program, Traced]:
+) -> tuple[_Evaluation, Traced]:
     def run(arrays: list[Any], batch: Batch) -> Any:
         return batch.bind(fn.value)(plan.origin.recipe.model(plan.form.layout.fill(arrays)))
 
@@ -60,12 +60,12 @@ def _traced(
     jaxpr = traced.jaxpr.jaxpr
     inputs = [*jaxpr.invars, *jaxpr.constvars]
     opened = assemble({}, inputs, jaxpr.eqns, jaxpr.outvars, is_high=jaxpr.is_high)
-    return _Program(exact_outline(opened), opened), traced
+    return _Evaluation(exact_outline(opened), opened), traced
 
 
 # Without its unused arguments, a program that reads no rows would not know its devices.
 @functools.partial(jax.jit, static_argnums=0, keep_unused=True)
-def _run(program: _Program, state: TrainerState, others: list[Any]) -> list[Any]:
+def _run(program: _Evaluation, state: TrainerState, others: list[Any]) -> list[Any]:
     here = state._plan.placement.beside(state, others)
     with here.automatic(), jax.numpy_dtype_promotion("standard"):
         step = StepGraph(Graph.from_jaxpr(program.jaxpr), len(state._dense))

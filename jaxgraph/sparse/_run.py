@@ -16,7 +16,7 @@ from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
 
 from ._batch import Batch, Fixed
-from ._choice import Choice, prove_again
+from ._choice import TableChoice, prove_again
 from ._lookups import Deadlock, StepGraph
 from ._mesh import move
 from ._origin import Origin
@@ -40,7 +40,7 @@ def first_state(
     traced = recipe.trace(start.form, start.types, batch, here)
     with here.automatic(), _own_promotion():
         step = _step_graph(traced, start.form, len(names))
-        choice = Choice(step, start.placement, start.types, names)
+        choice = TableChoice(step, start.placement, start.types, names)
 
     held = {position for group in choice.groups for position in group.group.positions}
     tables = [position for position in step.candidates.positions if position in held]

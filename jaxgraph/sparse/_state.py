@@ -53,7 +53,7 @@ class Mark:
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
-class Stored:
+class StoreState:
     stale_rows: list[Array]
     ledger: Ledger
 
@@ -71,7 +71,7 @@ class Stored:
         return ((key("stale_rows"), self.stale_rows), (key("ledger"), self.ledger)), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, parts: Sequence[Any]) -> "Stored":
+    def tree_unflatten(cls, _: None, parts: Sequence[Any]) -> "StoreState":
         return cls(*parts)
 
 
@@ -89,7 +89,7 @@ class TrainerState:
 
     _dense: list[Any]
     """The arrays of the plain loop's state, with None for those that are stored."""
-    _stored: list[Stored]
+    _stored: list[StoreState]
     _plan: TrainerPlan = field(metadata={"static": True})
 
     def _types(self) -> list[jax.ShapeDtypeStruct]:
@@ -123,7 +123,7 @@ class TrainerState:
         held = leaves_by_position(stores)
         pairs = enumerate(zip(arrays, plan.placement.specs, strict=True))
         dense = [None if n in held else here.hand_over(x, spec) for n, (x, spec) in pairs]
-        stored = [here.hand_over(Stored(x.arrays, x.ledger), x.shards.by_row) for x in stores]
+        stored = [here.hand_over(StoreState(x.arrays, x.ledger), x.shards.by_row) for x in stores]
         return cls(dense, stored, plan)
 
     def __getattr__(self, name: str) -> Any:

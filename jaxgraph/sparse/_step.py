@@ -39,7 +39,7 @@ class GroupPlan(NamedTuple):
         return [table.reductions[number] for table in self.members]
 
 
-class _Stage(NamedTuple):
+class _GroupWork(NamedTuple):
     """Work for a group: one of its reductions, or with None the gathering of its gradients."""
 
     group: int
@@ -53,10 +53,10 @@ def order_of(step: StepGraph, groups: Sequence[GroupPlan]) -> list[Any]:
     withheld: set[Var] = set()
     for number, group in enumerate(groups):
         grads = [grad for table in group.members for grad in table.grads]
-        touch, earlier = _Stage(number, None), list[Hashable]()
+        touch, earlier = _GroupWork(number, None), list[Hashable]()
         stages.append(Task(touch, [step.index.producers[x] for x in grads], [touch, *grads]))
         for node in group.plan.reductions:
-            twins, stage = group.twins(node), _Stage(number, node)
+            twins, stage = group.twins(node), _GroupWork(number, node)
             needs = [*twins, *earlier, *[touch] * group.needs_rows(node)]
             stages.append(Task(stage, needs, [stage, *(x.outputs[0] for x in twins)]))
             skipped.update(twins)
@@ -95,7 +95,7 @@ def run_step(
 
     runner = Runner(graph, values, reads, sums, fetch, step.identify)
     for work in order_of(step, groups) if groups else graph.nodes:
-        if not isinstance(work, _Stage):
+        if not isinstance(work, _GroupWork):
             runner.run(work)
         elif work.reduction:
             runs[work.group].reduce(work.reduction)

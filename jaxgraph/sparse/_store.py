@@ -21,7 +21,6 @@ from ._optimizer import (
     Tables,
     Touched,
     new_ledger,
-    packed,
 )
 
 # A shard must have room for all ids, and expects only its part of them. It works through them in
@@ -70,8 +69,7 @@ class Store:
         tables = _tables(group, shards)
 
         def local(members: list[list[Array]]) -> tuple[Ledger, list[Array]]:
-            parts = zip(*(packed(group.layout, leaves, 0) for leaves in members), strict=True)
-            stored = [(x := jnp.concatenate(part)).astype(x.dtype) for part in parts]  # Not weak.
+            stored = group.layout.packing.joined(members)
             return new_ledger(group.layout, stored, tables, group.room).stacked(), stored
 
         members = [

@@ -17,11 +17,12 @@ from jaxgraph._row_sparse import as_ids
 
 from . import _read
 from ._batch import Batch, Fixed, is_plain
+from ._compiled import CompiledStep
 from ._evaluate import evaluate
 from ._origin import Origin
 from ._recipes import OptaxRecipe, Start, StepRecipe
 from ._report import TableReport
-from ._run import first_state, next_state
+from ._run import first_state
 from ._state import TrainerPlan, TrainerState
 
 
@@ -80,12 +81,7 @@ class Trainer:
         self._equals: set[Origin] = set()  # Other trainers that were found to compute the same.
         self._logged: set[str] = set()
         self._checked: TrainerPlan | None = None  # That of the last state that was stepped.
-
-        def step(state: TrainerState, *batch: Any) -> Any:
-            is_packed = bool(batch) and isinstance(batch[0], Batch)
-            return next_state(recipe, state, batch[0] if is_packed else Batch.of(batch, {}))
-
-        self._step = jax.jit(step, donate_argnums=0)
+        self._step = CompiledStep(recipe)
 
     def init(
         self, params: Any, /, *batch: Any, opt_state: Any = None, **named: Any
@@ -123,7 +119,7 @@ class Trainer:
         if named or fixes_numbers or not is_plain(batch):
             batch = (Batch.of(batch, named, fixes_numbers),)
         try:
-            return self._step(state, *batch)
+            return self._step(state, batch)
         except (RuntimeError, ValueError):
             _usable(state)
             raise

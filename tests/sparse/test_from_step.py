@@ -135,7 +135,8 @@ def test_a_static_argument_and_a_step_that_returns_only_its_state():
 
 def test_an_injected_rate_is_set_in_place(float64):
     tx = optax.inject_hyperparams(optax.sgd)(0.1, momentum=0.5)
-    step, plain = optax_step(score, tx, normal(table=(ROWS, WIDTH), head=(WIDTH,)))
+    weak = jnp.full((ROWS, WIDTH), 0.1)  # A step makes its type strong.
+    step, plain = optax_step(score, tx, normal(head=(WIDTH,)) | {"table": weak})
     trainer, data = sparse.Trainer.from_step(step), batches(4)
     state = trainer.init(plain, *data[0])
     for batch in data:
@@ -145,7 +146,11 @@ def test_an_injected_rate_is_set_in_place(float64):
         state, _ = trainer.step(state, *batch)
         plain, _ = step(optax.tree.set(plain, learning_rate=rate), *batch)
     assert_same(trainer.train_state(state), plain)
-    assert (rate, trainer._step._cache_size()) == (0.1 / 16, 1)
+    assert (rate, trainer._step.usual._cache_size(), trainer.report(state).whole_passes) == (
+        0.1 / 16,
+        1,
+        0,
+    )
 
 
 def test_evaluate_compiles_once_for_functions_that_compute_the_same(caplog):
@@ -168,6 +173,17 @@ def test_evaluate_compiles_once_for_functions_that_compute_the_same(caplog):
             found, expected = weighted(np.arange(WIDTH, dtype=np.float32) + number, shift)
         assert ("Compiling" in caplog.text) == compiles
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_short_batch_is_compiled_quickly_until_it_is_common():
+    trainer = sparse.Trainer(lambda table, ids: table[ids].sum(), optax.sgd(1.0))
+    state, sizes = trainer.init(jnp.zeros(3), np.arange(3)), []
+    for count in [3, *[2] * 18]:
+        state, _ = trainer.step(state, np.arange(count))
+        sizes.append(trainer._step._quick_steps.total())
+    assert sizes == [*range(17), 16, 16]
+    state, _ = jax.jit(trainer.step)(state, np.arange(1))
+    assert trainer.params(state).tolist() == [-20, -19, -1]
 
 
 def test_saving_the_raw_state_warns(tmp_path):

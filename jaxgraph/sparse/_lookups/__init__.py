@@ -7,16 +7,16 @@ the graph without ever making either kind whole, in the order that `schedule` fi
 
 from .addresses import RowIds
 from .reads import Reads, follow, follow_all
-from .runner import Piece, Runner, joined
+from .runner import RowTerms, Runner, joined
 from .schedule import Deadlock, Task, in_order, node_tasks
 from .step_graph import StepGraph
 from .sums import Sums, find_sums
 
 __all__ = [
     "Deadlock",
-    "Piece",
     "Reads",
     "RowIds",
+    "RowTerms",
     "Runner",
     "StepGraph",
     "Sums",

@@ -37,7 +37,7 @@ class RowIds(NamedTuple):
         return cls(jnp.arange(count, dtype=jnp.int32), count)
 
 
-class Windows:
+class IndexedWindows:
     """The windows that a gather reads from its first operand, or that a scatter adds to it."""
 
     def __init__(self, node: Node, rank: int) -> None:
@@ -124,7 +124,7 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Block:
+class Subarray:
     """The place of one array in a larger one. `stack` and `unstack` have a `new_axis`."""
 
     part: Value
@@ -184,7 +184,7 @@ class Block:
         ]
 
 
-def blocks_of(node: Node) -> list[Block] | None:
+def blocks_of(node: Node) -> list[Subarray] | None:
     """The parts that the node takes out of its first operand, or puts into its result."""
     params, takes = node.params, node.op in TAKES_BLOCKS
     if not takes and node.op not in PUTS_BLOCKS:
@@ -193,13 +193,13 @@ def blocks_of(node: Node) -> list[Block] | None:
     ones, parts = (1,) * len(whole), node.outputs if takes else node.inputs
     if node.op == "slice":
         starts = tuple(map(int, params["start_indices"]))
-        return [Block(parts[0], whole, starts, tuple(params["strides"] or ones))]
+        return [Subarray(parts[0], whole, starts, tuple(params["strides"] or ones))]
     if node.op == "pad":
         config = params["padding_config"]
         if any(min(ends) < 0 for ends in config):
             return None
         starts, strides = tuple(int(x[0]) for x in config), tuple(int(x[2]) + 1 for x in config)
-        return [Block(parts[0], whole, starts, strides)]
+        return [Subarray(parts[0], whole, starts, strides)]
     if node.op.startswith("dynamic"):
         part, given = (parts[0], node.inputs[1:]) if takes else (parts[1], node.inputs[2:])
         room = [size - own for size, own in zip(whole, shape_of(part), strict=True)]
@@ -207,12 +207,12 @@ def blocks_of(node: Node) -> list[Block] | None:
             min(max(int(x.val), 0), last) if isinstance(x, Literal) else x if last else 0
             for x, last in zip(given, room, strict=True)
         )
-        return [Block(part, whole, tuple(known), ones)]
+        return [Subarray(part, whole, tuple(known), ones)]
     axis = int(params["dimension" if node.op == "concatenate" else "axis"])
     new_axis = axis if node.op.endswith("stack") else None
     sizes = [1 if new_axis is not None else shape_of(part)[axis] for part in parts]
     return [
-        Block(part, whole, tuple(start * (a == axis) for a in range(len(whole))), ones, new_axis)
+        Subarray(part, whole, tuple(start * (a == axis) for a in range(len(whole))), ones, new_axis)
         for part, start in zip(parts, itertools.accumulate(sizes, initial=0), strict=False)
     ]
 

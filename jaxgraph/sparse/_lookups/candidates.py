@@ -11,7 +11,7 @@ from jaxgraph._jax.types import Value, is_float, shape_of, size_of
 from jaxgraph._primitives import ELEMENTWISE, LOOKUPS, MOVES, AxisUse, Fate, axis_map
 
 
-class _Origin(NamedTuple):
+class _Lineage(NamedTuple):
     position: int
     is_product: bool = False
     """It is the table times a matrix, whose columns are logits as often as they are features."""
@@ -23,16 +23,16 @@ class Candidates:
     def __init__(self, graph: Graph, positions: Iterable[int]) -> None:
         self.lookups: dict[int, list[JaxprEqn]] = {}
         """The lookups in each of them, or in an array that is made from all of it."""
-        inputs = ((graph.inputs[position], _Origin(position)) for position in positions)
+        inputs = ((graph.inputs[position], _Lineage(position)) for position in positions)
         origins = {x: origin for x, origin in inputs if is_float(x) and shape_of(x) and size_of(x)}
         self._visit([node.eqn for node in graph.nodes], origins)
         self.positions = sorted(self.lookups)
         self.shapes = {shape_of(graph.inputs[position]) for position in self.positions}
         self.shapes.update(shape_of(x.invars[0]) for eqns in self.lookups.values() for x in eqns)
 
-    def _visit(self, eqns: Sequence[JaxprEqn], origins: dict[Var, _Origin]) -> None:
+    def _visit(self, eqns: Sequence[JaxprEqn], origins: dict[Var, _Lineage]) -> None:
         for eqn in eqns:
-            seen = [(i, x) for i, v in enumerate(eqn.invars) if (x := _origin_of(v, origins))]
+            seen = [(i, x) for i, v in enumerate(eqn.invars) if (x := _lineage_of(v, origins))]
             if not seen:
                 continue
             name, (place, origin) = eqn.primitive.name, seen[0]
@@ -50,14 +50,14 @@ class Candidates:
                     origins.update(dict.fromkeys(eqn.outvars, origin))
             for body, operands in operand_flows(eqn):
                 pairs = zip(body.invars, operands, strict=True)
-                inner = {var: x for var, value in pairs if (x := _origin_of(value, origins))}
+                inner = {var: x for var, value in pairs if (x := _lineage_of(value, origins))}
                 self._visit(body.eqns, inner)
                 if is_call(eqn):
                     pairs = zip(eqn.outvars, body.outvars, strict=True)
-                    origins.update({var: x for var, y in pairs if (x := _origin_of(y, inner))})
+                    origins.update({var: x for var, y in pairs if (x := _lineage_of(y, inner))})
 
 
-def _origin_of(value: Value, origins: Mapping[Var, _Origin]) -> _Origin | None:
+def _lineage_of(value: Value, origins: Mapping[Var, _Lineage]) -> _Lineage | None:
     return origins.get(value) if isinstance(value, Var) else None
 
 

@@ -11,7 +11,7 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._jax.subjaxprs import is_plain_cond, scan_counts
 from jaxgraph._jax.types import shape_of
 
-from .addresses import TAKES_BLOCKS, Windows, blocks_of
+from .addresses import TAKES_BLOCKS, IndexedWindows, blocks_of
 from .by_row import regrouped_rank, row_count, row_operands
 
 
@@ -84,8 +84,8 @@ def follow(graph: Graph, node: Node, var: Var, rank: int) -> Reads | None:
             for place in places
         )
         return found if is_followed else None
-    if node.op == "gather" and places == [0] and Windows.handles(node):
-        found.fetched[node.outputs[0]], found.count = rank, Windows(node, rank).count
+    if node.op == "gather" and places == [0] and IndexedWindows.handles(node):
+        found.fetched[node.outputs[0]], found.count = rank, IndexedWindows(node, rank).count
         return found
     if node.op in TAKES_BLOCKS and places == [0]:
         for block, part in zip(blocks_of(node) or (), node.outputs, strict=True):

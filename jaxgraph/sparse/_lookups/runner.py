@@ -19,7 +19,7 @@ from jaxgraph._jax.subjaxprs import scan_counts
 from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of
 
 from .._mesh import automatic_values
-from .addresses import PUTS_BLOCKS, TAKES_BLOCKS, Identify, RowIds, Windows, blocks_of
+from .addresses import PUTS_BLOCKS, TAKES_BLOCKS, Identify, IndexedWindows, RowIds, blocks_of
 from .by_row import RESHAPING, regrouped_rank, row_count, run_on_rows
 from .reads import Reads, is_holder
 from .sums import ADDITIONS, Sums
@@ -28,7 +28,7 @@ from .sums import ADDITIONS, Sums
 Fetch = Callable[[Sequence[tuple[Var, RowIds]], bool], Sequence[Array]]
 
 
-class Piece(NamedTuple):
+class RowTerms(NamedTuple):
     """Some terms of a sum of rows."""
 
     ids: RowIds
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
     """False for a row that is to be left out."""
 
 
-class _View(NamedTuple):
+class _RowView(NamedTuple):
     table: Var
     locate: Callable[[RowIds], RowIds] = lambda ids: ids
     convert: Callable[[Array], Array] = lambda rows: rows
@@ -46,8 +46,8 @@ class _View(NamedTuple):
         self,
         locate: Callable[[RowIds], RowIds] = lambda ids: ids,
         convert: Callable[[Array], Array] = lambda rows: rows,
-    ) -> _View:
-        return _View(
+    ) -> _RowView:
+        return _RowView(
             self.table, lambda ids: self.locate(locate(ids)), lambda x: convert(self.convert(x))
         )
 
@@ -66,11 +66,11 @@ class Runner:
     ) -> None:
         self.graph, self.values, self._reads, self._sums = graph, values, reads, sums
         self._fetch, self._identify, self._is_nested = fetch, identify, False
-        self._views: dict[Value, _View] = {}
-        self._pieces: dict[Var, list[Piece]] = {}
-        self._waiting: list[tuple[Var, _View, RowIds]] = []
+        self._views: dict[Value, _RowView] = {}
+        self._pieces: dict[Var, list[RowTerms]] = {}
+        self._waiting: list[tuple[Var, _RowView, RowIds]] = []
 
-    def pieces(self, value: Value) -> list[Piece]:
+    def pieces(self, value: Value) -> list[RowTerms]:
         """The terms of one of the `Sums`."""
         return self._pieces.get(value, []) if isinstance(value, Var) else []
 
@@ -114,15 +114,15 @@ class Runner:
         is_base = node.op in ("scatter-add", "dynamic_update_slice") and places == [0]
         return is_base and node.outputs[0] in self._sums.ranks
 
-    def _view_of(self, var: Any) -> _View:
-        return self._views.get(var) or _View(var)
+    def _view_of(self, var: Any) -> _RowView:
+        return self._views.get(var) or _RowView(var)
 
     def _read(self, node: Node) -> None:
         place, rank = next(iter(self._reads.readers[node].items()))
         var, values, first = node.inputs[place], self.values, node.outputs[0]
         view = self._view_of(var)
         if node.op == "gather":
-            windows, (indices,) = Windows(node, rank), values.arrays(node.inputs[1:])
+            windows, (indices,) = IndexedWindows(node, rank), values.arrays(node.inputs[1:])
             view = view.then(convert=lambda rows: windows.gathered(rows, indices))
             self._waiting.append((first, view, windows.ids(indices, self._identify)))
         elif node.op in TAKES_BLOCKS:
@@ -147,11 +147,11 @@ class Runner:
 
             self._views[first] = view.then(convert=convert)
 
-    def _sum(self, node: Node, rank: int) -> list[Piece]:
+    def _sum(self, node: Node, rank: int) -> list[RowTerms]:
         inputs, (result,) = node.inputs, node.outputs
         if node.op == "scatter-add":
-            windows, (indices, updates) = Windows(node, rank), self.values.arrays(inputs[1:])
-            piece = Piece(
+            windows, (indices, updates) = IndexedWindows(node, rank), self.values.arrays(inputs[1:])
+            piece = RowTerms(
                 windows.ids(indices, self._identify), *windows.scattered(updates, indices)
             )
             return [*self.pieces(inputs[0]), piece]
@@ -173,7 +173,7 @@ class Runner:
 
         return [piece._replace(rows=changed(piece.rows)) for piece in pieces]
 
-    def _placed(self, node: Node, rank: int) -> list[Piece]:
+    def _placed(self, node: Node, rank: int) -> list[RowTerms]:
         placed = []
         for block in blocks_of(node) or ():
             part, pieces = block.part, self.pieces(block.part)
@@ -182,10 +182,10 @@ class Runner:
             ):
                 count = row_count(part, block.part_rank(rank))
                 rows = self.values.arrays([part])[0].reshape(count, *block.shape[rank:])
-                pieces = [Piece(RowIds.every(count), rows, jnp.ones(count, bool))]
+                pieces = [RowTerms(RowIds.every(count), rows, jnp.ones(count, bool))]
             for ids, rows, counts in pieces:
                 ids = block.locate(ids, rank, self.values, self._identify)
-                placed.append(Piece(ids, block.widened(rows, rank, self.values), counts))
+                placed.append(RowTerms(ids, block.widened(rows, rank, self.values), counts))
         return placed
 
     def _hold(self, node: Node) -> None:
@@ -209,12 +209,12 @@ class Runner:
         for var, result in zip(node.outputs, results, strict=True):
             if var in self._sums.ranks:
                 earlier = self._pieces.get(var, []) if node.op == "scan" else []
-                self._pieces[var] = [*earlier, Piece(RowIds(result[0], object()), *result[1:])]
+                self._pieces[var] = [*earlier, RowTerms(RowIds(result[0], object()), *result[1:])]
             else:
                 self.values.write([var], [result])
 
     def _body(
-        self, node: Node, body: Graph, inputs: Sequence[Any], views: dict[int, _View]
+        self, node: Node, body: Graph, inputs: Sequence[Any], views: dict[int, _RowView]
     ) -> list[Any]:
         """The body's results. One that is a sum comes as ids, rows and counts of a fixed length."""
         values = automatic_values(body, inputs)
@@ -235,12 +235,12 @@ class Runner:
             results.append(joined(inner.pieces(value), value, rank, length))
         return results
 
-    def _scan(self, node: Node, operands: list[Any], views: dict[int, _View]) -> list[Any]:
+    def _scan(self, node: Node, operands: list[Any], views: dict[int, _RowView]) -> list[Any]:
         (body,), (fixed, carried) = node.bodies, scan_counts(node.eqn)
         ranks, length = self._sums.ranks, node.params["length"]
         totals = [place for place in range(carried) if node.outputs[place] in ranks]
 
-        def at_turn(number: Array, place: int) -> _View:
+        def at_turn(number: Array, place: int) -> _RowView:
             rows = row_count(body.inputs[place], self._reads.views[body.inputs[place]])
             return views[place].then(lambda ids: RowIds(number * rows + ids.array, object()))
 
@@ -270,7 +270,7 @@ class Runner:
 
 
 def joined(
-    pieces: Sequence[Piece], value: Value, rank: int, length: int = 0
+    pieces: Sequence[RowTerms], value: Value, rank: int, length: int = 0
 ) -> tuple[Array, Array, Array]:
     """The ids, rows and counts of all the pieces of `value`, padded to at least `length`."""
     missing = max(length - sum(len(x.counts) for x in pieces), 0)

@@ -19,7 +19,7 @@ from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of, size_of
 from jaxgraph._primitives import CONTRACTIONS, IDENTITIES
 
 from .._report import Unproved
-from .addresses import PUTS_BLOCKS, Windows, blocks_of
+from .addresses import PUTS_BLOCKS, IndexedWindows, blocks_of
 from .by_row import BY_ELEMENT, RESHAPING, regrouped_rank, row_count
 from .reads import is_holder
 
@@ -115,8 +115,8 @@ class _Search:
 
     def _add_node(self, node: Node, result: Var, rank: int, carry: Var | None) -> int:
         term, inputs = functools.partial(self.add, user=node), node.inputs
-        if node.op == "scatter-add" and Windows.handles(node):
-            return term(inputs[0], rank, carry=carry) + Windows(node, rank).count
+        if node.op == "scatter-add" and IndexedWindows.handles(node):
+            return term(inputs[0], rank, carry=carry) + IndexedWindows(node, rank).count
         if node.op in ADDITIONS and shape_of(inputs[0]) == shape_of(inputs[1]):
             return sum(term(x, rank, carry=carry) for x in inputs)
         if node.op in SCALINGS:
@@ -203,8 +203,9 @@ def _fills_every_row(node: Node | None) -> Unproved:
             "and write table[ids]."
         )
     else:
+        op = "reduce_sum" if node.op == "broadcast_in_dim" and node._is_backward else node.op
         reason = (
-            f"this {node.op} gives it a gradient as large as the table, as a penalty, a "
+            f"this {op} gives it a gradient as large as the table, as a penalty, a "
             "normalization or a custom derivative can. Apply that to the rows after the lookup."
         )
     return Unproved(reason, node)

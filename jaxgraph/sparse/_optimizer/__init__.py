@@ -7,7 +7,7 @@ that `packing` has stored side by side. `update`
 takes a step.
 """
 
-from .catch_up import Ledger, Shard, new_ledger, packed
+from .catch_up import Ledger, Shard, new_ledger
 from .layout import HistoryLayout
 from .plan import TablePlan
 from .rowwise import RowWise, SomeRows
@@ -25,7 +25,6 @@ __all__ = [
     "Tables",
     "Touched",
     "new_ledger",
-    "packed",
     "reduce",
     "zero_gradients",
 ]

@@ -16,6 +16,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgraph._jax.meshes import SHARDINGS
 from jaxgraph._jax.types import dtype_of, shape_of
 
 from .dynamics import Drift, Dynamics
@@ -172,10 +173,18 @@ def _grid(drift: Drift, targets: tuple[int, ...], span: float, digits: float) ->
 
 
 def _watched(plan: RowWise) -> tuple[int, ...]:
+    def original(value: Any) -> Any:
+        node = plan.step.index.producer(value)
+        is_same = node and node.op in (*SHARDINGS, "convert_element_type")
+        if node and is_same and dtype_of(node.inputs[0]) == dtype_of(value):
+            return original(node.inputs[0])
+        return value
+
     # Merely adding the update to the table is right for infinite entries too.
-    last = plan.step.index.producer(plan.after[0])
-    is_sum = last is not None and last.op == "add" and plan.before[0] in last.inputs
-    updates = [v for v in last.inputs if v is not plan.before[0]] if last and is_sum else None
+    last = plan.step.index.producer(original(plan.after[0]))
+    terms = last.inputs if last and last.op in ("add", "sub") else ()
+    updates = [v for v in terms if original(v) is not plan.before[0]]
+    updates = updates if len(updates) == 1 else []
     reduced = [node.inputs[0] for node in plan.reductions]
     read = plan.leaves_behind([*(updates or plan.after[:1]), *plan.after[1:], *reduced])
     return tuple(

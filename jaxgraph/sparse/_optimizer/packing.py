@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,24 @@ class Packing:
             jnp.concatenate(list(map(flat, held)), 1) if held[1:] else leaves[held[0]]
             for held in self.bins
         ]
+
+    def joined(self, tables: Sequence[Sequence[Array]]) -> list[Array]:
+        """Whole tables end to end, with zeros for a leaf that they lack.
+
+        Each is written straight to its place, where `pack` and a concatenation would take two
+        further copies.
+        """
+        stored, rows = [], [len(leaves[0]) for leaves in tables]
+        for held in self.bins:
+            widths = [math.prod(self.shapes[leaf]) for leaf in held]
+            array = jnp.zeros((sum(rows), sum(widths)), self.dtypes[held[0]])
+            for leaves, top in zip(tables, itertools.accumulate(rows, initial=0), strict=False):
+                for leaf, left in zip(held, itertools.accumulate(widths, initial=0), strict=False):
+                    if leaf < len(leaves):
+                        block = leaves[leaf].reshape(len(leaves[leaf]), -1)
+                        array = lax.dynamic_update_slice(array, block, (top, left))
+            stored.append(array if held[1:] else array.reshape(-1, *self.shapes[held[0]]))
+        return stored
 
     def unpack(self, arrays: Sequence[Array]) -> list[Array]:
         found = {}

@@ -31,7 +31,7 @@ class Touched(NamedTuple):
     grads: list[Array]
 
 
-class _Stored(NamedTuple):
+class _SoFar(NamedTuple):
     arrays: list[Array]
     gram: Any
     is_healthy: Array
@@ -139,7 +139,7 @@ class ShardStep:
             places = jnp.where(is_listed, jnp.cumsum(is_listed, dtype=jnp.int32) - 1, room)
             pending = put_rows(jnp.full_like(old.pending, self._count), places, self._ids)
             fits = jnp.sum(is_listed) <= room
-        stored = _Stored(arrays, Gram.empty(layout, self._tables), healthy)
+        stored = _SoFar(arrays, Gram.empty(layout, self._tables), healthy)
         stored, is_kept = self._over_all(
             self._step_idle_rows, (stored, jnp.array(True)), ~is_ordinary
         )
@@ -178,7 +178,7 @@ class ShardStep:
         rows = layout.packing.unpack(stored)
         healthy &= is_healthy(layout, rows) & ~jnp.any(is_due & is_pending(layout, rows))
         gram = gram and gram.with_chunk(layout, self._tables, rows, start)
-        return _Stored(arrays, gram, healthy), jnp.array(False)
+        return _SoFar(arrays, gram, healthy), jnp.array(False)
 
     def _products(self, is_after: bool) -> Array:
         """The inner products of the squared leaves over the touched rows of each table."""
