@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jaxgraph._jax.types import shape_of
+from jaxgraph._jax.types import shape_of, varying_axes
 
 from . import _cost
 from ._lookups import Deadlock, StepGraph
@@ -52,6 +52,11 @@ class TableChoice:
     def _cheapest(self, position: int, others: Sequence[RowWise]) -> RowWise:
         if not self._step.after:
             raise Unproved("the optimizer changes the structure of its state. Keep it fixed.")
+        if varying_axes(self._step.before[position].aval):
+            raise Unproved(
+                "the trainer runs inside a shard_map that checks how values vary. Give that "
+                "check_vma=False, or call the trainer outside, on a table that is sharded by rows."
+            )
         shape, proved, obstacles = shape_of(self._step.before[position]), [], []
         for rank in range(1, len(shape) + 1):
             if rank == 1 or (math.prod(shape[rank - 1 :]) > WIDE_ROW and _fits(shape[:rank])):

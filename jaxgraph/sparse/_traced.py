@@ -12,7 +12,7 @@ from jaxgraph._core.signature import Template, is_array
 from jaxgraph._errors import GraphError
 from jaxgraph._jax.meshes import is_about_shardings, typed_sharding
 from jaxgraph._jax.source import current_line, short
-from jaxgraph._jax.types import varying_axes
+from jaxgraph._jax.types import Aval, varying_axes
 
 from ._batch import Batch
 from ._mesh import MeshPlacement
@@ -27,12 +27,16 @@ class Traced:
 
 def type_of(array: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype of `array`, and what else is part of its type."""
-    aval, sharding = jax.typeof(array), typed_sharding(array)
-    varying = {"manual_axis_type": aval.manual_axis_type} if varying_axes(aval) else {}
-    placed = None if sharding.mesh.empty else sharding
-    return jax.ShapeDtypeStruct(
-        aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=placed, **varying
-    )
+    found, sharding = unplaced_type(jax.typeof(array)), typed_sharding(array)
+    return found if sharding.mesh.empty else found.update(sharding=sharding)
+
+
+def unplaced_type(aval: Aval) -> jax.ShapeDtypeStruct:
+    """Without its sharding. Inside `shard_map` it keeps the axes along which it varies."""
+    varying = {}
+    if varying_axes(aval):
+        varying = {"manual_axis_type": aval.manual_axis_type, "sharding": aval.sharding}
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, **varying)
 
 
 def trace_on_state(

@@ -262,3 +262,11 @@ def test_a_loop_of_your_own_needs_auto_axes():
     fn = sparse.value_and_grad(lambda table: table.at[ids].get(out_sharding=P()).sum())
     with jax.set_mesh(mesh), pytest.raises(GraphError, match=r"test_sharded.py:\d+.*Auto axes"):
         fn(table)
+
+
+def test_gradients_inside_shard_map():
+    def gradient(table, ids):
+        return sparse.value_and_grad(lambda t: (t[ids] ** 2).sum())(table)[1].todense()
+
+    each = jax.shard_map(gradient, mesh=make_mesh(AUTO), in_specs=P("x"), out_specs=P("x"))
+    assert jax.jit(each)(jnp.ones(8), jnp.arange(4) % 2).tolist() == [2, 0, 0, 2] * 2

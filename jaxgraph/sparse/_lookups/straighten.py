@@ -26,6 +26,7 @@ from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of, variables
 from jaxgraph._primitives import CONTRACTIONS, LOOKUPS, REDUCTIONS
 
 from .._mesh import automatic_values
+from .._traced import unplaced_type
 from .by_row import BY_ELEMENT
 from .runner import behind_barrier
 
@@ -40,9 +41,7 @@ def straightened(graph: Graph, shapes: Shapes) -> Graph:
     opener = _Opener(shapes)
     if not any(opener.opens(node) or opener.flattens(node) for node in index(graph).live):
         return graph
-    types = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in graph.jaxpr.in_avals
-    ]
+    types = list(map(unplaced_type, graph.jaxpr.in_avals))
     return Graph.from_jaxpr(jax.make_jaxpr(lambda *xs: opener.run(graph, xs))(*types))
 
 

@@ -62,7 +62,7 @@ def known_number(graph: Graph, value: Value) -> float | None:
         return None
     if (node := facts.producer(value)) is None:
         return np.asarray(graph._fixed[value]).item() if size_of(value) == 1 else None
-    if node.op in RESHAPING or node.op in SHARDINGS:
+    if node.op in RESHAPING or node.op in (*SHARDINGS, "pvary"):
         return known_number(graph, node.inputs[0])
     numbers = [known_number(graph, x) for x in node.inputs] if node.op in BY_ELEMENT else [None]
     return None if None in numbers else folded(node, *numbers)

@@ -82,7 +82,7 @@ class Shard(NamedTuple):
             return [paste(x, part, start) for x, part in zip(results, rows, strict=True)]
 
         return over_pieces(
-            ids, self.row_count, self.pieces_for(ids), fill, self.zeros(len(ids))
+            ids, self.row_count, self.pieces_for(ids), fill, self._room(len(ids))
         ), ids
 
     def chunk(self, start: Array, size: int) -> list[Array]:
@@ -98,7 +98,7 @@ class Shard(NamedTuple):
             rows = self.chunk(start, size)
             return [paste(x, rows[leaf], start) for x, leaf in zip(results, wanted, strict=True)]
 
-        room = [self.zeros(self.row_count)[leaf] for leaf in wanted]
+        room = [self._room(self.row_count)[leaf] for leaf in wanted]
         return over_chunks(self.row_count, fill, room, on_cpu=self.on_cpu)
 
     def zeros(self, count: int) -> list[Array]:
@@ -107,6 +107,10 @@ class Shard(NamedTuple):
             jnp.zeros((count, *x), y) for x, y in zip(packing.shapes, packing.dtypes, strict=True)
         ]
         return leaves[:-1] if self.layout.links else leaves
+
+    def _room(self, count: int) -> list[Array]:
+        """Arrays to write leaves into. XLA would fill equal ones once, and copy that to each."""
+        return [jnp.full_like(x, leaf) for leaf, x in enumerate(self.zeros(count))]
 
     def _read(self, ids: Array) -> tuple[list[Array], Array]:
         def read() -> tuple[list[Array], Array]:
