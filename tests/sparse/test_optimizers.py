@@ -57,7 +57,9 @@ def exported_optimizers():
         arguments = inspect.signature(factory).parameters
         if "learning_rate" in arguments and not name.startswith(("scale_by", "_")):
             # The required ones ran above, and the variants differ little from them.
-            repeats = name in REQUIRED or name.startswith(("optimistic_", "nadam"))
+            repeats = name in REQUIRED or name.startswith(
+                ("optimistic_", "nadam", "radam", "adamax")
+            )
             marks = [pytest.mark.thorough] if repeats else []
             yield pytest.param(factory, {"learning_rate": 0.01}, id=name, marks=marks)
     yield pytest.param(optax.polyak_sgd, {"max_learning_rate": 0.1}, id="polyak_sgd")
