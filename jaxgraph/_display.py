@@ -58,7 +58,9 @@ def abridge(items: Sequence[T], limit: int, gap: Callable[[int], T]) -> list[T]:
 
 
 def in_bytes(size: float) -> str:
-    """>>> in_bytes(3 * 2**19)
+    """With three digits and a binary unit.
+
+    >>> in_bytes(3 * 2**19)
     '1.50 MiB'
     """
     return _in_units(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
