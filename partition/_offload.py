@@ -30,14 +30,15 @@ def offload(region: Region, lowering: Flat, backend: Backend, redo: Pass) -> Fla
     reference = bind_inputs(region.jaxpr, fixed)
 
     @cache
-    def differentiable(varying: tuple[bool, ...]) -> ClosedJaxpr:
-        if backend.lower_for_grad is None:
-            return reference
+    def lowered_for_grad(varying: tuple[bool, ...]) -> ClosedJaxpr:
+        assert backend.lower_for_grad
         flags = iter(varying)
         by_slot = [slot not in fixed and next(flags) for slot in range(len(region.inputs))]
         function = backend.lower_for_grad(region, by_slot)
         return bind_inputs(trace_replacement(region, function), fixed)
 
+    # JAX keeps the call for as long as a compiled program, so it holds the region only if it must.
+    differentiable = lowered_for_grad if backend.lower_for_grad else lambda _: reference
     kernel = bind_inputs(trace_replacement(region, lowering), fixed)
     call = Call(_Offloaded(backend, redo, differentiable), reference, kernel)
     return lambda *inputs: call(*(x for slot, x in enumerate(inputs) if slot not in fixed))

@@ -125,24 +125,21 @@ def _on_engine(chains, operands):
             results.append(x)
         return results
 
-    with spy("__call__") as calls, spy("_compile") as compiles:
+    with spy("__call__") as calls:
         fast = jg.optimize_for(run, "openvino", check=False)
         graph = fast.graph(*(operands[c][i][0] for c, i in places))
     assert len(graph.nodes) == len(graph.regions) == 1, str(graph.notes[:1])
     engine, (call,) = calls.call_args.args[0], graph.nodes
     place_of = dict(zip(graph.inputs, places, strict=True))
-    slots = zip(
-        engine._program.inputs, (call.region.inputs[i] for i in engine._program.slots), strict=True
-    )
-    place_of |= {slot: place_of.get(value) for slot, value in slots}
-    used = [place_of[slot] for slot in engine._inputs]
-    owners = _watched_chains(compiles.call_args.args[1], used) if engine._is_guarded else []
+    blueprint, slots = engine.blueprint, engine._program.slots
+    used = [place_of[call.region.inputs[slots[position]]] for position in blueprint.inputs]
+    owners = _watched_chains(engine._translate().model, used) if blueprint.is_guarded else []
     results, deferred = [[] for _ in chains], np.zeros((len(chains), len(_KINDS)), bool)
     # A watch with no input behind it is on one of their constants.
     untamed = [c for c, chain in enumerate(chains) if not _has_tame_constants(chain, operands[c])]
     for kind in range(len(_KINDS)):
         inputs = [np.array(operands[c][i][kind]) for c, i in used]
-        buffers = [np.empty(t.shape, t.dtype) for t in engine._result_types]
+        buffers = [np.empty(*result) for result in blueprint.results]
         watched = engine._infer(inputs, buffers) if buffers else []
         for owner, total in zip(owners, watched, strict=True):
             deferred[owner or untamed, kind] |= not np.isfinite(total)

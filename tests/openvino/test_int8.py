@@ -107,6 +107,49 @@ def test_convolutions_with_norms_shortcuts_and_groups():
     assert kernels(fast, x) == ["int8"] * 4 and error(net, fast, x) < 0.06
 
 
+def random_layer(rng, seed):
+    """A layer and the shape of its input, with random axes, sides and windows."""
+    if rng.random() < 0.5:
+        names = ("".join(rng.permutation(list(s))) for s in (rng.choice(["ak", "abkl"]), "km"))
+        data, own = names
+        own += rng.choice(["", "n"]) + "l" * ("l" in data)
+        size = dict(zip("abklmn", rng.integers(3, 9, 6).tolist(), strict=True))
+        w, result = normal(*map(size.get, own), seed=seed), sorted({*data} ^ {*own})
+        forms = [(f"{data},{own}", lambda x: (x, w)), (f"{own},{data}", lambda x: (w, x))]
+        spec, operands = forms[rng.integers(2)]
+        return lambda x: jnp.einsum(f"{spec}->{''.join(result)}", *operands(x)), map(size.get, data)
+    rank, groups = int(rng.integers(1, 3)), int(rng.choice([1, 1, 2, 8]))
+    w = normal(int(rng.choice([8, 16])), 8 // groups, *rng.integers(1, 4, rank).tolist(), seed=seed)
+    strides, dilations = (tuple(rng.integers(1, 3, rank).tolist()) for _ in range(2))
+    padding = rng.integers(0, 3, (rank, 2)).tolist()
+    settings = {"rhs_dilation": dilations, "feature_group_count": groups}
+    return lambda x: lax.conv_general_dilated(x, w, strides, padding, **settings), (
+        2,
+        8,
+        *[7] * rank,
+    )
+
+
+@needs_nncf
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 8))]
+)
+def test_generated_layers_beside_their_neighbours(seed):
+    rng = np.random.default_rng(seed)
+    steps = [lambda y: y, jax.nn.relu, jnp.tanh, jax.nn.silu, lambda y: 2 - y, lambda y: y * -3 + 1]
+    layers, shapes = zip(*(random_layer(rng, number) for number in range(6)), strict=True)
+    around = rng.choice(steps, (len(layers), 3))
+    xs = [normal(*shape) for shape in shapes]
+
+    def fn(xs):
+        return [c(b(f(a(x)) / 4)) for f, (a, b, c), x in zip(layers, around, xs, strict=True)]
+
+    fast = in_int8(fn, [(xs,)])
+    assert len(fast.graph(xs).regions) == 1 and share(fast, xs) > 10
+    for exact, rounded in zip(fn(xs), fast(xs), strict=True):
+        assert np.linalg.norm(rounded - exact) < 0.08 * np.linalg.norm(exact)
+
+
 @needs_nncf
 def test_marked_layers_and_those_that_feed_an_angle_stay_in_float32():
     def fn(x):

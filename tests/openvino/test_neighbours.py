@@ -7,11 +7,14 @@ import functools
 import itertools
 import math
 import random
+import statistics
 import zlib
 
 import pytest
 
 from jaxgraph._analysis.folding import UNCHANGING
+from jaxgraph.partition.backends._openvino.engine import Engine
+from jaxgraph.partition.backends._openvino.outline import Pattern
 from jaxgraph.partition.backends._openvino.rules import RULES
 
 from .chains import Chain, faults
@@ -128,6 +131,34 @@ def test_a_slice_of_the_pairs(rank):
             seconds = some(steps(shape, FLOAT)[first], after, 4)
             chains += [Chain(shape, FLOAT, (first, second)) for second in seconds]
     assert_right(with_edge_constants(chains, 0.5))
+
+
+@pytest.fixture
+def with_a_free_size(monkeypatch):
+    """Each engine is compiled as if it also served another value of its commonest size."""
+    compile_for, shared = Engine._compile, []
+
+    def compile_shared(engine, model, own):
+        (size,) = statistics.multimode(n for n in own.sizes if n > 1)[:1] or [0]
+        other = Pattern(tuple(n + (n == size) for n in own.sizes), ("",) * len(own.values))
+        try:
+            shared.append(compile_for(engine, model, own.merged(other)))
+        except RuntimeError:  # That size is also one of a weight, say.
+            return compile_for(engine, model, own)
+        return shared[-1]
+
+    monkeypatch.setattr(Engine, "_compile", compile_shared)
+    yield
+    assert shared
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 10))]
+)
+def test_triples_in_a_model_for_many_sizes(seed, with_a_free_size):
+    chains = list(sampled(seed, 12 if seed == 1 else 48, 3))
+    for start in range(0, len(chains), 4):
+        assert_right(chains[start : start + 4])
 
 
 def test_a_few_triples():

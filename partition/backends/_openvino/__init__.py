@@ -63,6 +63,7 @@ def _openvino(
     else:
         result = engines.take(graph, settings, select)
         result = result.with_notes(*advice.NO_INSTRUCTIONS.get(precision, ()))
+    engines.made.clear()  # JAX keeps the maker of each call, which must not keep the graph.
     return advice.advise(result.with_notes(*engines.notes), constants)
 
 
@@ -100,7 +101,7 @@ def _in_int8(
         result = own.take(marked(freeze_weights(graph)), settings, select)
         return result, list(own.made.values())
 
-    outcome = data.outcome(original, partition)
+    outcome = data.outcome(original, partition, engines.min_size)
     settings = settings._replace(precision="int8", layers=outcome.layers)
     result = engines.take(marked(graph), settings, select)
     reasons = _kept_in_float32(graph)
@@ -137,11 +138,11 @@ class _Engines:
     def __init__(self, dedup_subgraph: bool, min_size: int) -> None:
         self.notes: list[Note] = []
         self.made: dict[Region, Engine] = {}
-        self._dedup_subgraph, self._min_size = dedup_subgraph, min_size
+        self._dedup_subgraph, self.min_size = dedup_subgraph, min_size
         self._plan, self._is_planning = object(), False
 
     def fresh(self) -> "_Engines":
-        return _Engines(self._dedup_subgraph, self._min_size)
+        return _Engines(self._dedup_subgraph, self.min_size)
 
     def take(
         self,
@@ -172,8 +173,8 @@ class _Engines:
             updates.clear()
 
     def _review(self, region: Region) -> bool | Decline:
-        if len(region.nodes) < self._min_size:
-            return Decline(f"its region has {len(region.nodes)} of min_size={self._min_size} nodes")
+        if len(region.nodes) < self.min_size:
+            return Decline(f"its region has {len(region.nodes)} of min_size={self.min_size} nodes")
         types: list[Any] = [value.aval for value in (*region.inputs, *region.outputs)]
         if all(aval.shape == () and aval.dtype.kind in "ib" for aval in types):
             return Decline("its region only counts, which takes less time than calling the engine")

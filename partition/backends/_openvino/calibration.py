@@ -61,11 +61,12 @@ class Calibration:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_outcome": None}
 
-    def outcome(self, graph: Graph, partition: Partition) -> Outcome:
+    def outcome(self, graph: Graph, partition: Partition, options: object) -> Outcome:
+        """`options` are those that `partition` depends on."""
         if self._outcome is None:
             runs = list(self._runs(graph))
             store = persistent_store()
-            key = store and _key(runs)
+            key = store and (_key(runs), options)
             if stored := store and store.load(key):
                 layers = {name: Int8Layer(*layer) for name, layer in stored[1].items()}
                 self._outcome = Outcome(Int8Layers(stored[0], layers), *stored[2:])

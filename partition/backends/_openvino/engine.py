@@ -85,6 +85,9 @@ class Engine:
         self._observed: Sequence[tuple[Layer, bool]] = ()
         self.was_compared = False
         self._build(region)
+        self._program.forget_graph()
+        if not self.blueprint.outline.is_small:
+            pool.return_free_memory()
 
     def _build(self, region: Region) -> None:
         """Do only what neither the pool nor the store has done already."""
@@ -196,7 +199,7 @@ class Engine:
     def outputs(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
         """The engine's own answer for the inputs that are not frozen, or None if it has none."""
         results = [np.empty(shape, dtype) for shape, dtype in self.blueprint.results]
-        trusted = not results or self._infer(self._operands(inputs), results)
+        trusted = not results or np.isfinite(self._infer(self._operands(inputs), results)).all()
         return self._as_outputs(np, results) if trusted else None
 
     def _operands(self, inputs: Sequence[Any]) -> list[Any]:
@@ -216,12 +219,12 @@ class Engine:
         return buffer_callback(callback, types)(*operands)
 
     def _run(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
-        if not self._infer(inputs, results):
+        if not np.isfinite(self._infer(inputs, results)).all():
             apart(lambda: self._run_on_xla(inputs, results))
 
     @with_denormals()
-    def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> bool:
-        """Fill in the results, and return whether all that is watched was finite."""
+    def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> NDArray[Any]:
+        """Fill in the results, and return the sums of what is watched."""
         blueprint = self.blueprint
         compiled = self._family.use(self._plan) or self._rebuild()
         request, token = compiled.take_request()
@@ -240,12 +243,12 @@ class Engine:
         for array, actual in zip(results, written, strict=False):
             if not np.may_share_memory(array, actual):
                 array[...] = actual
-        is_finite = not blueprint.is_guarded or bool(np.isfinite(written[-1]).all())
+        watched = written[-1].copy() if blueprint.is_guarded else np.zeros(0)
         if observe := self._settings.observe:
             for which, actual in zip(self._observed, written[len(results) :], strict=False):
                 observe(*which, actual)
         compiled.return_request(request, self._token)
-        return is_finite
+        return watched
 
     def _rebuild(self) -> pool.Compiled:
         self._warn_once(

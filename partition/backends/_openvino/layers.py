@@ -61,7 +61,9 @@ class Layer(NamedTuple):
             order, groups = tuple(numbers.rhs_spec), node.params["feature_group_count"]
             data_axes, result_axes = numbers.lhs_spec[1:2], numbers.out_spec[1:2]
             features = shape[order[0]]
-            if data_position or max(node.params["lhs_dilation"]) > 1:
+            # OpenVINO's int8 is wrong where each input channel gives several features of its own.
+            multiplies_channels = 1 < groups < features and shape[order[1]] == 1
+            if data_position or max(node.params["lhs_dilation"]) > 1 or multiplies_channels:
                 return None
         view = array.transpose(order)
         stored, back = weights.as_stored(view)

@@ -1,5 +1,7 @@
 """The compiled models that are alive. Regions share them, and their number is bounded."""
 
+import ctypes
+import sys
 import threading
 import time
 from collections.abc import Collection, Hashable, Sequence
@@ -81,6 +83,12 @@ def install(family: Family, compiled: Compiled, plan: object, max_copies: int) -
         for name in family.holds if len(rivals) > max_copies else ():
             _trim([other for other in rivals if name in other.holds], max_copies, plan)
         _trim(alive, MAX_ENGINES, plan)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a compile and a check have freed, which can be more than the weights."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _trim(families: Sequence[Family], most: int, plan: object) -> None:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,17 +38,25 @@ class Program:
         """Where the graph's inputs are among the region's. It closes over the others."""
         self._jaxpr, self._writes = _without_last_writes(bind_inputs(region.jaxpr, frozen))
         self.output_types = list(self._jaxpr.out_avals)
+        self._graph: Graph | None = None
+        self._lock = threading.Lock()
         self._snapshots: dict[tuple[int, Any], tuple[Any, NDArray[Any]]] = {}
         for var, array in zip(self._jaxpr.jaxpr.constvars, self._jaxpr.consts, strict=True):
             self._snapshot(var, array)
 
-    @functools.cached_property
+    @property
     def graph(self) -> Graph:
-        return without_wrappers(Graph.from_jaxpr(self._jaxpr))
+        with self._lock:
+            self._graph = self._graph or without_wrappers(Graph.from_jaxpr(self._jaxpr))
+            return self._graph
 
-    @functools.cached_property
+    @property
     def frozen(self) -> dict[Var, NDArray[Any]]:
         return {var: self._snapshot(var, x) for var, x in self.graph._closed_over.items()}
+
+    def forget_graph(self) -> None:
+        """JAX keeps a program for each shape for good, and the graph is seldom needed again."""
+        self._graph = None
 
     def finish(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The region's outputs, from the graph's inputs and outputs."""

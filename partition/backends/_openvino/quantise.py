@@ -180,6 +180,7 @@ def _read_back(batch: Sequence[Statistics], model: Any) -> list[Int8Layer]:
             bounds = np.stack(
                 np.broadcast_arrays(low / smoothing, high / smoothing, new_low, new_high)
             )
+            bounds = bounds[:, :1].copy() if (bounds == bounds[:, :1]).all() else bounds
             mean = mean * smoothing
         integers = weights.interned(integers.reshape(_kernel_shape(seen.layer)))
         scales = scales.ravel().astype(np.float32)
