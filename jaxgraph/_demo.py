@@ -1,11 +1,35 @@
-"""The network that the command line runs when it is given none."""
+"""The train step and the network that the command line runs when it is given no function."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax import lax
+
+
+def small_train_step() -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A step of Adam on a language model with one layer, as one writes it first."""
+    random, tx = np.random.default_rng(0), optax.adam(1e-3)
+    words, width, heads = 16_000, 128, 4
+    shapes = {"words": (words, width), "qkv": (3, width, width), "out": (width, width)}
+    params = {name: random.normal(0, 0.05, x).astype(np.float32) for name, x in shapes.items()}
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        h = params["words"][tokens[:, :-1]]
+        x = jax.nn.standardize(h)
+        q, k, v = ((x @ w).reshape(*h.shape[:2], heads, -1) for w in params["qkv"])
+        h += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(h.shape) @ params["out"]
+        logits = jax.nn.standardize(h) @ params["words"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
+        value, gradients = jax.value_and_grad(loss)(params, tokens)
+        updates, state = tx.update(gradients, state)
+        return optax.apply_updates(params, updates), state, value
+
+    return step, (params, tx.init(params), random.integers(0, words, (1, 2049), np.int32))
 
 
 def small_resnet() -> tuple[Callable[..., Any], tuple[Any, ...]]:
