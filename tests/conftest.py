@@ -13,8 +13,6 @@ from hypothesis import HealthCheck, settings
 from benchmarks import absent_gpu
 
 XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
-# These test OpenVINO, Graphviz and examples, so whole tests are taken in turns too.
-BEYOND_JAX = ("openvino/", "draw/", "test_recommender.py", "test_word_vectors.py")
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
@@ -54,22 +52,19 @@ def pytest_addoption(parser):
 
 
 def is_in_half(item, half, turns):
-    """The two versions of JAX take the cases of a test in turns, so each case runs once."""
+    """The two versions of JAX take the tests of a file in turns, so each runs once."""
     if (
         "nnx" in item.nodeid + inspect.getsource(item.function)
         or item.path.name == "test_buffers.py"
     ):
         return True  # The newest JAX may have to skip it.
-    if hasattr(item, "callspec"):
-        return next(turns[item.function]) % 2 == half
-    is_dealt = any(f"/{name}" in item.nodeid for name in BEYOND_JAX)
-    return not is_dealt or next(turns[item.path]) % 2 == half
+    return next(turns[item.path]) % 2 == half
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if (half := config.getoption("half")) is not None:
-        turns = collections.defaultdict(itertools.count)
+        turns = collections.defaultdict(lambda: itertools.count(len(turns)))
         items[:] = [item for item in items if is_in_half(item, half, turns)]
     items.sort(key=is_optimized)  # They go last, since a switch discards all that was compiled.
 
