@@ -18,11 +18,12 @@ from typing import Any
 
 import jax
 
-from . import GraphError, MismatchError, optimize_for, partition, profile, verify
+from . import GraphError, MismatchError, optimize, optimize_for, partition, profile, verify
 from ._core.signature import Template, is_array
-from ._demo import small_resnet
+from ._demo import small_resnet, small_train_step
 from ._errors import did_you_mean
 from ._timing import median_seconds
+from ._transform import Transformed
 
 _BF16_RTOL = 2e-2
 
@@ -31,6 +32,10 @@ def main(argv: list[str] | None = None) -> int:
     """Returns 0 if the results agree, 1 if they do not, and 2 for bad input."""
     arguments = _parser().parse_args(argv)
     try:
+        if arguments == _parser().parse_args([]):
+            print("A train step, through jg.optimize\n", flush=True)
+            _compare(*small_train_step(), optimize, rtol=None, shows_memory=True)
+            print('\nA network, through jg.optimize_for(network, "openvino")\n', flush=True)
         _run(arguments)
     except MismatchError as error:
         print(f"MISMATCH: {error}", file=sys.stderr)
@@ -47,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "target",
         nargs="?",
         metavar="FILE.py:NAME",
-        help="a function that returns (fn, args); by default, a small built-in network",
+        help="a function that returns (fn, args); by default, a small train step and a network",
     )
     parser.add_argument(
         "--profile",
@@ -105,22 +110,31 @@ def _run(arguments: argparse.Namespace) -> None:
             found = profile(fn if is_plain_profile else optimize_for(fn, backend, **options), *args)
         print(found)
         return
+    rtol = arguments.rtol
+    if rtol is None and options.get("precision") == "bf16":
+        rtol = _BF16_RTOL
+    _compare(fn, args, partial(optimize_for, backend=backend, **options), rtol)
 
+
+def _compare(
+    fn: Callable[..., Any],
+    args: Any,
+    improve: Callable[[Callable[..., Any]], Transformed[..., Any]],
+    rtol: float | None,
+    shows_memory: bool = False,
+) -> None:
     template, arrays = Template.split(args, is_array)
     arrays = jax.device_put(arrays)
 
     def of_arrays(*arrays: Any) -> Any:
         return fn(*template.fill(arrays))
 
-    optimized = optimize_for(of_arrays, backend, **options)
-    with _progress("Partitioning"):
+    optimized = improve(of_arrays)
+    with _progress("Planning"):
         graph = optimized.graph(*arrays)
     print(graph.report(), end="\n\n", flush=True)
 
     plain, fast = jax.jit(of_arrays), jax.jit(optimized)
-    rtol = arguments.rtol
-    if rtol is None and options.get("precision") == "bf16":
-        rtol = _BF16_RTOL
     with _progress("Compiling and checking"):
         error = verify(plain, fast, *arrays, rtol=rtol)
     print(f"The result matches plain JAX, with a relative error of {error:.1e}.", flush=True)
@@ -132,6 +146,10 @@ def _run(arguments: argparse.Namespace) -> None:
     speedup = seconds["plain"] / seconds["fast"]
     print(f"jax.jit   {seconds['plain'] * 1e3:9.3f} ms")
     print(f"jaxgraph  {seconds['fast'] * 1e3:9.3f} ms  ({speedup:.2f}x the speed)")
+    if shows_memory:  # The compiler does not count what an engine holds.
+        counts: list[Any] = [x.lower(*arrays).compile().memory_analysis() for x in (plain, fast)]
+        before, after = (x.temp_size_in_bytes / 2**20 for x in counts)
+        print(f"Temporary memory falls from {before:,.0f} to {after:,.0f} MiB, as XLA counts it.")
 
 
 def _build(target: str) -> tuple[Callable[..., Any], Any]:

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -26,9 +27,19 @@ def run(tmp_path, monkeypatch, capsys):
     return lambda line: (main(line.split()), *capsys.readouterr())
 
 
+@pytest.mark.thorough
+@pytest.mark.optimized
+def test_the_bare_command_shows_a_train_step_and_a_network(run):
+    status, out, _ = run("")
+    assert status == 0
+    before, after = re.search(r"falls from (\d+) to (\d+) MiB", out).groups()
+    assert int(after) < int(before) / 4
+    assert "openvino_0" in out and out.count("matches plain JAX") == 2
+
+
 def test_built_in_network(run):
     status, out, err = run("--option precision=bf16")
-    assert status == 0
+    assert status == 0 and "train step" not in out
     assert "openvino_0" in out and "matches plain JAX" in out and "x the speed" in out
     assert "Compiling and checking ..." in err
 
