@@ -14,7 +14,7 @@ import pytest
 
 from jaxgraph._analysis.folding import UNCHANGING
 from jaxgraph.partition.backends._openvino.engine import Engine
-from jaxgraph.partition.backends._openvino.outline import Pattern
+from jaxgraph.partition.backends._openvino.outline import SizePattern
 from jaxgraph.partition.backends._openvino.rules import RULES
 
 from .chains import Chain, faults
@@ -140,7 +140,7 @@ def with_a_free_size(monkeypatch):
 
     def compile_shared(engine, model, own):
         (size,) = statistics.multimode(n for n in own.sizes if n > 1)[:1] or [0]
-        other = Pattern(tuple(n + (n == size) for n in own.sizes), ("",) * len(own.values))
+        other = SizePattern(tuple(n + (n == size) for n in own.sizes), ("",) * len(own.values))
         try:
             shared.append(compile_for(engine, model, own.merged(other)))
         except RuntimeError:  # That size is also one of a weight, say.

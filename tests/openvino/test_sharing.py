@@ -12,7 +12,7 @@ import pytest
 import jaxgraph as jg
 from jaxgraph.partition.backends._openvino import engine, pool, weights
 from jaxgraph.partition.backends._openvino.library import op
-from jaxgraph.partition.backends._openvino.outline import Pattern
+from jaxgraph.partition.backends._openvino.outline import SizePattern
 from jaxgraph.partition.backends._openvino.rules import RULES, EngineRule
 
 from .checks import normal, spy
@@ -131,10 +131,10 @@ def test_a_model_is_freed_with_its_function():
 
 
 def test_a_pattern_keeps_what_its_members_have_in_common():
-    both = Pattern((2, 8, 8, 4), ("a", "b")).merged(Pattern((2, 9, 9, 5), ("a", "c")))
-    assert both == Pattern((2, -1, -1, -2), ("a", ""))
-    assert both.covers(Pattern((2, 3, 3, 3), ("a", "d")))
-    assert not both.covers(Pattern((2, 3, 4, 3), ("a", "b")))
+    both = SizePattern((2, 8, 8, 4), ("a", "b")).merged(SizePattern((2, 9, 9, 5), ("a", "c")))
+    assert both == SizePattern((2, -1, -1, -2), ("a", ""))
+    assert both.covers(SizePattern((2, 3, 3, 3), ("a", "d")))
+    assert not both.covers(SizePattern((2, 3, 4, 3), ("a", "b")))
 
 
 def test_frozen_arrays_are_held_once_and_never_change():

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from jaxgraph._analysis import constant_values
-from jaxgraph._analysis.precision import Float32Needs
+from jaxgraph._analysis.precision import Float32Needs, is_exempt
 from jaxgraph._compose import engine_reach
 from jaxgraph._core import Graph, Node, Note, Region
 from jaxgraph._errors import GraphError, MismatchError
@@ -18,11 +18,10 @@ from jaxgraph._primitives import multiplies
 from ... import Backend, Decline, split
 from ..._options import prepared_by
 from . import advice
-from .caches import IN_PLACE, updates_in_place
 from .calibration import Calibration
 from .engine import Engine, Settings, has_bfloat16, has_int8
 from .freezing import freeze_weights
-from .layers import is_exempt
+from .kv_cache import IN_PLACE, updates_in_place
 from .support import computes_in_bfloat16, select
 
 _NAME = "openvino"

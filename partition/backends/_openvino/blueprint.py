@@ -9,13 +9,13 @@ from . import weights
 from .constants import hide_constants
 from .hazards import fence_hazards
 from .int8_ops import fuse_epilogues
-from .outline import Outline, Pattern, outline
+from .outline import Outline, SizePattern, outline
 from .support import MAX_RANK
 from .translate import Translation
 
 
 class Blueprint(NamedTuple):
-    """It holds only what `store` can keep."""
+    """It holds only what `disk_cache` can keep."""
 
     inputs: Sequence[int]
     """The positions of the graph's inputs that are read."""
@@ -38,7 +38,7 @@ class Blueprint(NamedTuple):
         plain = cls(*stored)
         outline = Outline(*plain.outline)
         outline = outline._replace(
-            pattern=Pattern.restored(outline.pattern),
+            pattern=SizePattern.restored(outline.pattern),
             constants=list(map(weights.interned, outline.constants)),
         )
         return plain._replace(hidden=list(map(weights.interned, plain.hidden)), outline=outline)

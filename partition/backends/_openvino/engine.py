@@ -21,11 +21,11 @@ from . import pool
 from .blueprint import Blueprint, draw_up
 from .check import SelfCheck
 from .denormals import with_denormals
+from .disk_cache import DiskCache
 from .layers import Int8Layers, Layer, Rounding
 from .library import ov
-from .outline import Pattern, generalised
+from .outline import SizePattern, generalised
 from .program import Program
-from .store import Store
 from .support import ENGINE_TYPES
 from .translate import Translation
 
@@ -47,8 +47,8 @@ def has_int8() -> bool:
     return "INT8" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def persistent_store() -> Store | None:
-    return Store.of_jax(_core())
+def persistent_store() -> DiskCache | None:
+    return DiskCache.of_jax(_core())
 
 
 class Settings(NamedTuple):
@@ -114,7 +114,7 @@ class Engine:
         held = outline.weights or ([] if outline.is_small else [_source_lines(region)])
         self._holds = [(self._options, name) for name in held]
 
-        def tried(pattern: Pattern, compiled: pool.Compiled | None) -> tuple[pool.Family, bool]:
+        def tried(pattern: SizePattern, compiled: pool.Compiled | None) -> tuple[pool.Family, bool]:
             compiled = compiled if compiled and compiled.pattern == pattern else self._load(pattern)
             is_new = compiled is None
             compiled = compiled or self._compile(translated().model, pattern)
@@ -125,7 +125,7 @@ class Engine:
             return self._family, is_new
 
         family = pool.find(self._key)
-        known = family.pattern if family else Pattern.restored(stored[2]) if stored else own
+        known = family.pattern if family else SizePattern.restored(stored[2]) if stored else own
         try:
             candidate, is_new = tried(known.merged(own), family.compiled if family else None)
         except (RuntimeError, MismatchError) as error:
@@ -160,12 +160,12 @@ class Engine:
         graph = program.graph  # It is traced in this thread, under the caller's mesh.
         return apart(translate)
 
-    def _compile(self, model: Any, pattern: Pattern) -> pool.Compiled:
+    def _compile(self, model: Any, pattern: SizePattern) -> pool.Compiled:
         if pattern != self.blueprint.outline.pattern:
             model = generalised(model, pattern)
         return pool.Compiled(_core().compile_model(model, "CPU", self._properties()), pattern)
 
-    def _load(self, pattern: Pattern) -> pool.Compiled | None:
+    def _load(self, pattern: SizePattern) -> pool.Compiled | None:
         exported = self._store.load((self._key, pattern)) if self._store else None
         if exported is None:
             return None

@@ -21,7 +21,7 @@ from jaxgraph._primitives import multiplies
 
 from ..._grouping import fewest_groups
 from . import weights
-from .caches import updates_in_place
+from .kv_cache import updates_in_place
 from .rules import RULES
 from .support import select
 from .unroll import scans_weights, unrolled

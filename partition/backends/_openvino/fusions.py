@@ -13,7 +13,7 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._jax.types import Value, shape_of, variables
 from jaxgraph._primitives import IDENTITIES
 
-from .caches import axis_read_apart
+from .kv_cache import axis_read_apart
 from .rules import RULES, EngineRule, functions, linear
 
 # The kernels are exact to a share of their largest result, not of each. These operations would

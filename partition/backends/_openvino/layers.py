@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgraph._analysis.precision import is_exempt
 from jaxgraph._core import Node
 from jaxgraph._jax.types import shape_of
 from jaxgraph._primitives import CONTRACTIONS
@@ -111,10 +112,6 @@ class Rounding(NamedTuple):
     """The operand that is rounded as the layer's input is."""
     is_layer: bool
     """False for a sum that only shares that input."""
-
-
-def is_exempt(node: Node) -> bool:
-    return node.attrs.get("precision") in ("f32", "highest")
 
 
 def spread(vector: Any, axes: Sequence[int], shape: Sequence[int]) -> Any:

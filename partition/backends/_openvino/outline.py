@@ -30,7 +30,7 @@ _LITTLE_WORK = 2**21
 _WORK_PER_NUMBER = 8
 
 
-class Pattern(NamedTuple):
+class SizePattern(NamedTuple):
     """The models that one compiled model serves, among those with the same key."""
 
     sizes: tuple[int, ...]
@@ -39,10 +39,10 @@ class Pattern(NamedTuple):
     """The digest of each constant that may vary, or nothing if it does."""
 
     @classmethod
-    def restored(cls, stored: Sequence[Any]) -> "Pattern":
+    def restored(cls, stored: Sequence[Any]) -> "SizePattern":
         return cls(*map(tuple, stored))
 
-    def merged(self, other: "Pattern") -> "Pattern":
+    def merged(self, other: "SizePattern") -> "SizePattern":
         """The narrowest pattern that covers both."""
         symbols: dict[tuple[int, int], int] = {}
         sizes = (
@@ -50,16 +50,16 @@ class Pattern(NamedTuple):
             for a, b in zip(self.sizes, other.sizes, strict=True)
         )
         values = (a if a == b else "" for a, b in zip(self.values, other.values, strict=True))
-        return Pattern(tuple(sizes), tuple(values))
+        return SizePattern(tuple(sizes), tuple(values))
 
-    def covers(self, other: "Pattern") -> bool:
+    def covers(self, other: "SizePattern") -> bool:
         return self.merged(other) == self
 
 
 class Outline(NamedTuple):
     key: str
     """Equal for models with the same operations and weights."""
-    pattern: Pattern
+    pattern: SizePattern
     constants: Sequence[NDArray[Any]]
     """Those that may vary."""
     weights: Sequence[str]
@@ -67,7 +67,7 @@ class Outline(NamedTuple):
     is_small: bool
     """It needs no threads, and has too few weights to be worth sharing."""
 
-    def further_inputs(self, pattern: Pattern) -> list[NDArray[Any]]:
+    def further_inputs(self, pattern: SizePattern) -> list[NDArray[Any]]:
         """What the model from `generalised` takes after the original's inputs."""
         pairs = zip(self.constants, pattern.values, strict=True)
         sizes = dict(zip(pattern.sizes, self.pattern.sizes, strict=True))
@@ -105,10 +105,10 @@ def outline(model: Any) -> Outline:
     results = [places[node.get_instance_id()] for node in model.get_results()]
     key = hashlib.sha256(repr((steps, results)).encode()).hexdigest()
     values = tuple(f"{array.shape}{weights.digest(array)[:32]}" for array in constants)
-    return Outline(key, Pattern(tuple(sizes), values), constants, packed, work < _LITTLE_WORK)
+    return Outline(key, SizePattern(tuple(sizes), values), constants, packed, work < _LITTLE_WORK)
 
 
-def generalised(model: Any, pattern: Pattern) -> Any:
+def generalised(model: Any, pattern: SizePattern) -> Any:
     """A copy of the model that serves the whole pattern."""
     model = model.clone()
     sizes, values = iter(pattern.sizes), iter(pattern.values)

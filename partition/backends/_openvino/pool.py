@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
-from .outline import Pattern
+from .outline import SizePattern
 
 MAX_ENGINES = 256
 
@@ -17,7 +17,7 @@ class Compiled:
     """A compiled model and its idle requests. One serves one call at a time, and XLA may make
     several at once."""
 
-    def __init__(self, model: Any, pattern: Pattern, source: object = None) -> None:
+    def __init__(self, model: Any, pattern: SizePattern, source: object = None) -> None:
         """`source` is what it was imported from, which it goes on reading."""
         self.model, self.pattern, self._source = model, pattern, source
         # Each request comes with a token for the region whose constants it was last given.

@@ -22,7 +22,7 @@ from jaxgraph._jax.subjaxprs import close
 from jaxgraph._jax.types import dtype_of, shape_of
 
 from . import weights
-from .caches import is_small_write
+from .kv_cache import is_small_write
 from .layers import Rounding, spread
 from .support import without_wrappers
 

@@ -17,15 +17,16 @@ from numpy.typing import NDArray
 
 from jaxgraph._analysis import index
 from jaxgraph._analysis.folding import fold
+from jaxgraph._analysis.precision import is_exempt
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.types import aval_of, is_float
 from jaxgraph._primitives import CONTRACTIONS, flops
 
 from . import weights
-from .caches import is_cache_sized, offset_of_view
 from .fusions import Fusions, Operation
 from .int8_ops import int8_weights, rounded_input
-from .layers import Int8Layer, Layer, Rounding, is_exempt, spread
+from .kv_cache import is_cache_sized, offset_of_view
+from .layers import Int8Layer, Layer, Rounding, spread
 from .layout import build_under_transposes, under_transpose
 from .library import Tensor, op, ov
 from .rules import RULES, Site

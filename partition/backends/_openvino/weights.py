@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 _MIN_SHARED_BYTES = 4096
 
 
-class _Block:
+class _Buffer:
     """Contiguous memory that nobody writes to. It passes for writeable, which OpenVINO demands."""
 
     def __init__(self, array: NDArray[Any]) -> None:
@@ -33,8 +33,8 @@ class _Block:
         return _hash(self._array)
 
 
-_by_place: WeakValueDictionary[tuple[int, int], _Block] = WeakValueDictionary()
-_by_digest: WeakValueDictionary[str, _Block] = WeakValueDictionary()
+_by_place: WeakValueDictionary[tuple[int, int], _Buffer] = WeakValueDictionary()
+_by_digest: WeakValueDictionary[str, _Buffer] = WeakValueDictionary()
 
 
 def snapshot(array: Any, dtype: DTypeLike) -> NDArray[Any]:
@@ -48,7 +48,7 @@ def in_place(array: NDArray[Any]) -> NDArray[Any]:
     """A contiguous array that nobody will write to, in a form that OpenVINO can share."""
     if array.nbytes < _MIN_SHARED_BYTES:
         return array.copy()
-    return _view(_by_place.setdefault(_place(array), _Block(array)), array)
+    return _view(_by_place.setdefault(_place(array), _Buffer(array)), array)
 
 
 def interned(array: NDArray[Any]) -> NDArray[Any]:
@@ -57,18 +57,18 @@ def interned(array: NDArray[Any]) -> NDArray[Any]:
     if array.nbytes < _MIN_SHARED_BYTES or _place(array) in _by_place:
         return in_place(array)
     key = _hash(array)
-    if (block := _by_digest.get(key)) is None:
+    if (buffer := _by_digest.get(key)) is None:
         copy = array.copy()
-        block = _by_digest[key] = _by_place[_place(copy)] = _Block(copy)
-        block.digest = key
-    return _view(block, array)
+        buffer = _by_digest[key] = _by_place[_place(copy)] = _Buffer(copy)
+        buffer.digest = key
+    return _view(buffer, array)
 
 
 def digest(array: NDArray[Any]) -> str:
     """Of its bytes, in the order of its axes."""
     array = np.asarray(array, order="C")
-    block = _by_place.get(_place(array)) if array.nbytes >= _MIN_SHARED_BYTES else None
-    return block.digest if block else _hash(array)
+    buffer = _by_place.get(_place(array)) if array.nbytes >= _MIN_SHARED_BYTES else None
+    return buffer.digest if buffer else _hash(array)
 
 
 def digests(arrays: Iterable[NDArray[Any]]) -> list[str]:
@@ -78,8 +78,8 @@ def digests(arrays: Iterable[NDArray[Any]]) -> list[str]:
 
 def is_finite(array: NDArray[Any]) -> bool:
     stored, _ = as_stored(array)
-    block = _by_place.get(_place(stored)) if stored.flags.c_contiguous else None
-    known = block.finite if block else {}
+    buffer = _by_place.get(_place(stored)) if stored.flags.c_contiguous else None
+    known = buffer.finite if buffer else {}
     if array.dtype not in known:
         known[array.dtype] = bool(np.isfinite(stored).all())
     return known[array.dtype]
@@ -96,15 +96,15 @@ def as_stored(array: NDArray[Any]) -> tuple[NDArray[Any], list[int]]:
 def _is_shared(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(array, _Block)
+    return isinstance(array, _Buffer)
 
 
 def _place(array: NDArray[Any]) -> tuple[int, int]:
     return array.ctypes.data, array.nbytes
 
 
-def _view(block: _Block, like: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(block).view(like.dtype).reshape(like.shape)
+def _view(buffer: _Buffer, like: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(buffer).view(like.dtype).reshape(like.shape)
 
 
 def _hash(array: NDArray[Any]) -> str:

@@ -30,14 +30,14 @@ _MAPPED_BYTES = 2**23
 _log = logging.getLogger("jaxgraph")
 
 
-class Store:
+class DiskCache:
     """Values made of lists, dicts, numbers, strings and arrays. Tuples come back as lists."""
 
     def __init__(self, folder: Path, device: str, max_bytes: int) -> None:
         self._folder, self._device, self._max_bytes = folder, device, max_bytes
 
     @classmethod
-    def of_jax(cls, core: Any) -> "Store | None":
+    def of_jax(cls, core: Any) -> "DiskCache | None":
         """None unless JAX's cache is on, and is in a local folder."""
         settings = jax.config.values
         folder = str(settings["jax_compilation_cache_dir"] or "")

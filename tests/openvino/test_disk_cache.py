@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxgraph as jg
-from jaxgraph.partition.backends._openvino import pool, processor, store
+from jaxgraph.partition.backends._openvino import disk_cache, pool, processor
 
 from .checks import cache_in, normal, spy
 
@@ -56,10 +56,13 @@ def test_the_key_has_the_graph_the_weights_the_options_the_versions_and_the_cpu(
     assert compiles_after_restart(lambda x: model(x, W.at[7, 7].add(1)), check=False) == 1
     assert compiles_after_restart(lambda x: model(x, shift=2.0), check=False) == 1
     for patch in (
-        mock.patch.object(store.ov, "get_version", lambda: "another"),
+        mock.patch.object(disk_cache.ov, "get_version", lambda: "another"),
         mock.patch.object(processor, "features", frozenset),
     ):
-        with patch, mock.patch.object(store, "_installation", store._installation.__wrapped__):
+        with (
+            patch,
+            mock.patch.object(disk_cache, "_installation", disk_cache._installation.__wrapped__),
+        ):
             assert compiles_after_restart(check=False) == 1
     assert compiles_after_restart(check=False) == 0
 
@@ -89,7 +92,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(folder, caplog):
 
 
 def test_the_size_limit_of_the_cache_is_kept(tmp_path):
-    entries = store.Store(tmp_path, "cpu", max_bytes=2500)
+    entries = disk_cache.DiskCache(tmp_path, "cpu", max_bytes=2500)
     for key in range(4):
         entries.save(key, np.zeros(1000, np.uint8))
     assert sum(map(entries.has, range(4))) == 2
@@ -104,7 +107,7 @@ def test_nothing_is_written_when_the_cache_is_off(folder):
 PROCESS = """
 import sys, jax, jaxgraph as jg
 from tests.openvino.checks import spy
-from tests.openvino.test_store import X, model
+from tests.openvino.test_disk_cache import X, model
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 with spy("_compile") as compiles:
     jg.verify(model, jg.optimize_for(model, "openvino"), X)
