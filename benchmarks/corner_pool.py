@@ -7,7 +7,6 @@ Everything runs on JAX's default device, so the same command serves a CPU and a 
 
 import argparse
 import importlib.util
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -81,10 +80,7 @@ def torch_both_ways(direction: str, layout: str, x: Array, cotangent: Array) -> 
 
 def settled_medians(runs: dict[str, Run], rounds: int) -> dict[str, float]:
     """Pause before each run, or it pays for the one before to free its large temporaries."""
-    turns = {}
-    for name, run in runs.items():
-        turns |= {f"before {name}": partial(time.sleep, 0.03), name: run}
-    return median_seconds(turns, rounds=rounds, warmup=1)
+    return median_seconds(runs, rounds=rounds, warmup=1, pause=0.03)
 
 
 def saved_share(pool: Pool, x: Array) -> float:
