@@ -35,8 +35,8 @@ def corner_pool(
         layout: "NHWC", "NCHW", "HWC", "CHW" or "HW".
         ties: Which of several equal maxima gets the gradient: the "first" that the flow meets, as
             in CornerNet, or the "last", as in mmcv.
-        method: "sequential" or "associative" forces that scan. "auto" takes the first on CPU and
-            the second elsewhere.
+        method: "sequential", "tiled" or "associative" forces that scan. "auto" takes the first on
+            a CPU, the second on a GPU and the third elsewhere.
 
     >>> import jax
     >>> x = jnp.array([[1.0, 3.0, 3.0, 2.0]])

@@ -1,16 +1,15 @@
-"""The arithmetic of corner pooling and its derivatives, on top of either scan.
+"""The arithmetic of corner pooling and its derivatives, on top of any scan.
 
 An element *wins* when it becomes the running maximum. Each winner starts a run of outputs that
 copy it, so the derivative is known from one bit for each element.
 """
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._scans import Arrays, Monoid, Scan
+from ._scans import Monoid, Scan
+from ._tiles import Arrays
 
 
 def running_max(scan: Scan, x: Array, *, axis: int, reverse: bool) -> Array:
@@ -18,20 +17,6 @@ def running_max(scan: Scan, x: Array, *, axis: int, reverse: bool) -> Array:
     lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
     maximum = Monoid(_larger, _larger, (lowest,))
     return scan(maximum, (x,), axis=axis, reverse=reverse, exclusive=False)[0]
-
-
-def find_winners(x: Array, pooled: Array, *, axis: int, reverse: bool, ties: str) -> Array:
-    """Mark the elements that become the running maximum. NaN beats every number and ties NaN."""
-    head = partial(lax.slice_in_dim, start_index=0, limit_index=-1, axis=axis)
-    tail = partial(lax.slice_in_dim, start_index=1, limit_index=None, axis=axis)
-    earlier, later = (tail, head) if reverse else (head, tail)
-    best = earlier(pooled)
-    if ties == "first":
-        wins = (later(pooled) != best) & ~jnp.isnan(best)
-    else:
-        wins = (later(x) >= best) | jnp.isnan(later(x))
-    opening = (0, 1, 0) if reverse else (1, 0, 0)
-    return lax.pad(wins, True, [opening if d == axis else (0, 0, 0) for d in range(x.ndim)])
 
 
 def spread(scan: Scan, tangent: Array, winners: Array, *, axis: int, reverse: bool) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 from jax import Array, export, lax
@@ -9,61 +10,106 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from ._kernels import find_winners
-from ._scans import Scan, associative_scan, sequential_scan
+from . import _kernels
+from ._scans import Scan, associative_scan, sequential_scan, tiled_scan
+from ._tiles import is_narrow, is_short
+from ._winners import find_packed_winners, find_winners, pack, unpack
 
-SCANS: dict[str, Scan] = {"sequential": sequential_scan, "associative": associative_scan}
+SCANS: dict[str, Scan] = {
+    "sequential": sequential_scan,
+    "associative": associative_scan,
+    "tiled": tiled_scan,
+}
+# The tiled scan is shaped for XLA's GPU compiler. None stands for every other platform.
+_AUTO = {"cpu": "sequential", "gpu": "tiled", None: "associative"}
 
 
-def lower_scan(primitive: Primitive, kernel: Callable[..., Array]) -> None:
-    """Have `primitive` run `kernel` on the scan that its `method` names or the platform suits."""
+def lower_pool(primitive: Primitive) -> None:
+    """Have `primitive` run `running_max`."""
 
     def run(
-        on_cpu: bool, x: Array, *rest: Array, direction: str, axis: int, method: str, **_: str
+        platform: str | None, x: Array, *, axis: int, reverse: bool, method: str, **_: str
     ) -> Array:
         if x.size == 0 or x.shape[axis] == 1:
             return x
-        if method == "auto":
-            # An associative scan is unrolled, so it must know its length.
-            sequential = on_cpu or export.is_symbolic_dim(x.shape[axis])
-            method = "sequential" if sequential else "associative"
-        scan = partial(kernel, SCANS[method], axis=axis, reverse=_runs_backwards(direction))
-        return _with_inferred_sharding(partial(_isolated, on_cpu, scan), x, *rest)
+        scan = _choose_scan(platform, method, x.shape[axis])
+        return _isolated(
+            platform, partial(_kernels.running_max, scan, axis=axis, reverse=reverse), x
+        )
 
     _register(primitive, run)
 
 
 def lower_winners(primitive: Primitive) -> None:
-    """Have `primitive` run `find_winners`."""
+    """Have `primitive` find the winners."""
 
-    def run(
-        on_cpu: bool, x: Array, pooled: Array, *, direction: str, axis: int, ties: str
-    ) -> Array:
+    def run(platform: str | None, x: Array, pooled: Array, *, axis: int, **rule: Any) -> Array:
         if x.size == 0:
             return lax.full_like(x, True, bool)
-        find = partial(find_winners, axis=axis, reverse=_runs_backwards(direction), ties=ties)
-        return _isolated(on_cpu, find, x, pooled)
+        if not _packs_winners(platform, x, axis):
+            return _isolated(platform, partial(find_winners, axis=axis, **rule), x, pooled)
+        packed = _isolated(platform, partial(find_packed_winners, axis=axis, **rule), x, pooled)
+        # XLA fuses what follows the barrier into the readers, so only the bits are stored.
+        return unpack(lax.optimization_barrier(packed), axis, x.shape[axis])
+
+    _register(primitive, run)
+
+
+def lower_linear(primitive: Primitive, kernel: Callable[..., Array]) -> None:
+    """Have `primitive` run `kernel` on a tangent or cotangent, and the winners."""
+
+    def run(
+        platform: str | None, x: Array, winners: Array, *, axis: int, reverse: bool, method: str
+    ) -> Array:
+        length = x.shape[axis]
+        if x.size == 0 or length == 1:
+            return x
+        apply = partial(kernel, _choose_scan(platform, method, length), axis=axis, reverse=reverse)
+        if platform != "cpu":
+            return apply(x, winners)  # No tie depends on `x`, so XLA may fuse what produces it.
+        if not _packs_winners(platform, x, axis):
+            return _isolated(platform, apply, x, winners)
+
+        # Nothing is fused into an isolated kernel, so the winners are packed again to enter it.
+        def from_bits(x: Array, packed: Array) -> Array:
+            return apply(x, unpack(packed, axis, length))
+
+        return _isolated(platform, from_bits, x, pack(winners, axis))
 
     _register(primitive, run)
 
 
 def _register(primitive: Primitive, run: Callable[..., Array]) -> None:
-    for platform in ("cpu", None):
-        rule = mlir.lower_fun(partial(run, platform == "cpu"), multiple_results=False)
-        mlir.register_lowering(primitive, rule, platform=platform)
+    def rule(platform: str | None, *operands: Array, direction: str, **params: Any) -> Array:
+        kernel = partial(run, platform, reverse=direction in ("top", "left"), **params)
+        return _with_inferred_sharding(kernel, *operands)
+
+    for platform in _AUTO:
+        lowering = mlir.lower_fun(partial(rule, platform), multiple_results=False)
+        mlir.register_lowering(primitive, lowering, platform=platform)
 
 
-def _runs_backwards(direction: str) -> bool:
-    return direction in ("top", "left")
+def _choose_scan(platform: str | None, method: str, length: int) -> Scan:
+    if method == "auto":
+        # The other scans are unrolled, so they must know their length.
+        method = "sequential" if export.is_symbolic_dim(length) else _AUTO[platform]
+    return SCANS[method]
 
 
-def _isolated(on_cpu: bool, kernel: Callable[..., Array], *operands: Array) -> Array:
+def _packs_winners(platform: str | None, x: Array, axis: int) -> bool:
+    """Whether to store a bit for each element, where a boolean would take a byte."""
+    if export.is_symbolic_dim(x.shape[axis]) or is_short(x.shape[axis]):
+        return False
+    return platform == "gpu" or (platform == "cpu" and not is_narrow(x.shape, axis))
+
+
+def _isolated(platform: str | None, kernel: Callable[..., Array], *operands: Array) -> Array:
     """Keep XLA from fusing the code that produces `operands` into `kernel`.
 
     Fused copies of that code may round differently, which would break ties. On CPU they also stop
     the tiles from vectorising, at ten times the cost.
     """
-    if not on_cpu:
+    if platform != "cpu":
         return kernel(*lax.optimization_barrier(operands))
     # JAX 0.10 drops barriers on CPU before it fuses, but it keeps this call.
     result: Array = set_xla_metadata(jax.jit(kernel)(*operands), inlineable="false")

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jaxgraph._errors import GraphError
+from jaxgraph._jax.source import current_line, short
 
 from . import _kernels
-from ._lowering import lower_scan, lower_winners
+from ._lowering import lower_linear, lower_pool, lower_winners
 
 
 def _define(name: str, *, boolean: bool = False) -> Primitive:
@@ -40,6 +41,11 @@ def _result_type(boolean: bool, x: ShapedArray, *_: ShapedArray, axis: int, **pa
         raise GraphError(
             f"Pooling needs whole values, but each device holds a partial sum of {x.str_short()}. "
             "Use jax.sharding.reshard to finish the sum first."
+        )
+    if params.get("method") in ("associative", "tiled") and export.is_symbolic_dim(x.shape[axis]):
+        raise GraphError(
+            f"At {short(current_line())}, method {params['method']!r} must know the length of axis "
+            f"{axis}, which is symbolic in {x.str_short()}. Use method 'auto' or 'sequential'."
         )
     return x.update(dtype=np.dtype(bool), weak_type=False) if boolean else x
 
@@ -78,10 +84,10 @@ _winners_p = _define("corner_pool_winners", boolean=True)
 _spread_p = _define("corner_pool_spread")
 _collect_p = _define("corner_pool_collect")
 
-lower_scan(corner_pool_p, _kernels.running_max)
+lower_pool(corner_pool_p)
 lower_winners(_winners_p)
-lower_scan(_spread_p, _kernels.spread)
-lower_scan(_collect_p, _kernels.collect)
+lower_linear(_spread_p, _kernels.spread)
+lower_linear(_collect_p, _kernels.collect)
 
 ad.defjvp2(corner_pool_p, _pool_tangent)
 ad.defjvp(_winners_p, None, None)

@@ -1,25 +1,31 @@
-"""Ways to run an associative operation along one axis.
-
-None reshapes or slices any other axis, so sharding along those moves no data.
-"""
+"""Ways to run an associative operation along one axis."""
 
 import functools
-import math
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array, lax
 
-Arrays = tuple[Array, ...]
+from ._tiles import (
+    TILE,
+    Arrays,
+    Fills,
+    at_most,
+    from_tiles,
+    is_narrow,
+    is_short,
+    repeat,
+    shift,
+    slices,
+    take,
+    to_tiles,
+)
 
-# Eight is the widest stride that LLVM vectorises with shuffles when the scanned axis is the last.
-_TILE = 8
 # Up to this many elements, a bare loop finishes in less time than it takes to wake a thread.
 _SMALL = 1024
-# Past this many contiguous elements after the scanned axis, those fill the vector lanes instead.
-_NARROW = 15
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,13 @@ class Monoid:
 
     extend: Callable[[Arrays, Arrays], Arrays]  # a summary and the next element
     combine: Callable[[Arrays, Arrays], Arrays]  # an earlier and a later summary; associative
-    identity: tuple[bool | int | float, ...]  # neutral as a summary and as an element
+    identity: Fills  # neutral as a summary and as an element
 
     def identity_like(self, arrays: Arrays) -> Arrays:
         return tuple(lax.full_like(a, i) for a, i in zip(arrays, self.identity, strict=True))
 
-    def pad(self, arrays: Arrays, axis: int, before: int, after: int) -> Arrays:
-        """Extend `axis` with neutral elements. A negative count crops."""
-        widths = [(before, after, 0) if d == axis else (0, 0, 0) for d in range(arrays[0].ndim)]
-        return tuple(
-            lax.pad(a, a.dtype.type(i), widths) for a, i in zip(arrays, self.identity, strict=True)
-        )
+    def total(self, elements: list[Arrays]) -> Arrays:
+        return functools.reduce(self.extend, elements, self.identity_like(elements[0]))
 
 
 class Scan(Protocol):
@@ -52,23 +54,57 @@ class Scan(Protocol):
 def associative_scan(
     monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
-    """A scan of logarithmic depth, for devices with many threads."""
+    """JAX's own scan of logarithmic depth, which takes a kernel or two for each level."""
     singles = monoid.extend(monoid.identity_like(arrays), arrays)
     scanned: Arrays = lax.associative_scan(monoid.combine, singles, reverse=reverse, axis=axis)
-    shift = -1 if reverse else 1
-    return monoid.pad(scanned, axis, shift, -shift) if exclusive else scanned
+    return shift(scanned, axis, 1, reverse, monoid.identity) if exclusive else scanned
+
+
+def tiled_scan(
+    monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
+) -> Arrays:
+    """Total each tile, scan the totals in the same way, then finish every tile from its carry.
+
+    On a GPU each step is one kernel with a thread for every few results, and there is no loop.
+    Each level is an eighth the size of the last, so the traffic is linear in the length.
+    """
+    length = arrays[0].shape[axis]
+    if is_short(length):
+        return _add_shifts(monoid, monoid.identity_like(arrays), arrays, axis, reverse, exclusive)
+    tiles = to_tiles(arrays, axis, monoid.identity)
+    # Without the barriers, XLA may compute totals and carries again for each of their readers.
+    totals = lax.optimization_barrier(monoid.total(slices(tiles, axis + 1, reverse)))
+    of_totals = Monoid(monoid.combine, monoid.combine, monoid.identity)
+    carries = tiled_scan(of_totals, totals, axis=axis, reverse=reverse, exclusive=True)
+    # A barrier each, so that a part which nothing reads is not computed.
+    start = repeat(tuple(map(lax.optimization_barrier, carries)), axis)
+    return from_tiles(_add_shifts(monoid, start, tiles, axis + 1, reverse, exclusive), axis, length)
+
+
+def _add_shifts(
+    monoid: Monoid, start: Arrays, arrays: Arrays, axis: int, reverse: bool, exclusive: bool
+) -> Arrays:
+    """Extend `start` by `arrays` shifted by each distance, the farthest first.
+
+    XLA's GPU compiler makes one kernel of shifts. Slices, which the CPU's scans select from or
+    join, it would first copy out.
+    """
+    for distance in reversed(range(exclusive, arrays[0].shape[axis])):
+        start = monoid.extend(start, shift(arrays, axis, distance, reverse, monoid.identity))
+    return start
 
 
 def sequential_scan(
     monoid: Monoid, arrays: Arrays, *, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
-    """A scan that carries its result along the axis in a loop, for devices with few threads."""
+    """A scan that carries its result along the axis step by step, for devices with few threads."""
     # An exclusive scan reads what it has overwritten, so in a bare loop XLA copies at every step.
-    if not exclusive and _at_most(arrays[0].size, _SMALL):
+    if not exclusive and at_most(arrays[0].size, _SMALL):
         return _stepwise_scan(monoid, arrays, axis, reverse)
     # XLA does not always vectorise float16 arithmetic on CPU.
     wide = tuple(a.astype(jnp.float32) if a.dtype == jnp.float16 else a for a in arrays)
-    scanned = _tiled_scan(monoid, wide, axis, reverse, exclusive)
+    scan = _unrolled_scan if is_short(arrays[0].shape[axis]) else _scan_tile_by_tile
+    scanned = scan(monoid, wide, axis, reverse, exclusive)
     return tuple(s.astype(a.dtype) for s, a in zip(scanned, arrays, strict=True))
 
 
@@ -84,46 +120,48 @@ def _stepwise_scan(monoid: Monoid, arrays: Arrays, axis: int, reverse: bool) -> 
         updates = zip(arrays, after, strict=True)
         return after, tuple(lax.dynamic_update_index_in_dim(a, u, at, axis) for a, u in updates)
 
-    start = monoid.identity_like(_take(arrays, 0, axis))
+    start = monoid.identity_like(take(arrays, 0, axis))
     scanned: Arrays = lax.fori_loop(0, length, advance, (start, arrays))[1]
     return scanned
 
 
-def _tiled_scan(
+def _unrolled_scan(
+    monoid: Monoid, arrays: Arrays, axis: int, reverse: bool, exclusive: bool
+) -> Arrays:
+    """Compute each slice from the one before, and join them."""
+    members = slices(arrays, axis, reverse)
+    start = monoid.identity_like(members[0])
+    prefixes = list(itertools.accumulate(members, monoid.extend, initial=start))
+    prefixes = prefixes[:-1] if exclusive else prefixes[1:]
+    in_place = prefixes[::-1] if reverse else prefixes
+    return tuple(jnp.stack(parts, axis) for parts in zip(*in_place, strict=True))
+
+
+def _scan_tile_by_tile(
     monoid: Monoid, arrays: Arrays, axis: int, reverse: bool, exclusive: bool
 ) -> Arrays:
     """Total each tile, carry the totals along in a loop, then finish every tile from its carry.
 
     The first and last steps are one vectorised, threaded kernel each; the loop sees only totals.
     """
-    length = arrays[0].shape[axis]
-    tile = length if _at_most(length, _TILE) else _TILE
-    count = (length + tile - 1) // tile
-    excess = count * tile - length
-    arrays = monoid.pad(arrays, axis, 0, excess)
-    shape = arrays[0].shape
-    tiles = tuple(a.reshape(*shape[:axis], count, tile, *shape[axis + 1 :]) for a in arrays)
-
-    order = -1 if reverse else 1
-    members = [_take(tiles, k, axis + 1) for k in range(tile)[::order]]
-    totals = functools.reduce(monoid.extend, members, monoid.identity_like(members[0]))
-    carries = _carry_along(monoid, totals, axis, reverse)
+    tiles = to_tiles(arrays, axis, monoid.identity)
+    members = slices(tiles, axis + 1, reverse)
+    carries = _carry_along(monoid, monoid.total(members), axis, reverse)
 
     # For each place in a tile, how many of the tile's members its result takes in.
     place = lax.broadcasted_iota(jnp.int32, tiles[0].shape, axis + 1)
-    needed = (tile - 1 - place if reverse else place) + int(not exclusive)
+    needed = (TILE - 1 - place if reverse else place) + int(not exclusive)
     scanned = _finish_tiles(monoid, carries, members[:-1] if exclusive else members, needed, axis)
-    return monoid.pad(tuple(s.reshape(shape) for s in scanned), axis, 0, -excess)
+    return from_tiles(scanned, axis, arrays[0].shape[axis])
 
 
 def _carry_along(monoid: Monoid, totals: Arrays, axis: int, reverse: bool) -> Arrays:
     """The exclusive scan of `totals`, with the axis in front so that each step is contiguous."""
     _, carries = lax.scan(
         lambda carry, total: (monoid.combine(carry, total), carry),
-        monoid.identity_like(_take(totals, 0, axis)),
+        monoid.identity_like(take(totals, 0, axis)),
         tuple(jnp.moveaxis(t, axis, 0) for t in totals),
         reverse=reverse,
-        unroll=_at_most(totals[0].shape[axis], 2),
     )
     return tuple(jnp.moveaxis(c, 0, axis) for c in carries)
 
@@ -132,29 +170,16 @@ def _finish_tiles(
     monoid: Monoid, carries: Arrays, members: list[Arrays], needed: Array, axis: int
 ) -> Arrays:
     """Fill the tiles by selection, which XLA vectorises where it does not a concatenation."""
-
-    def repeat(arrays: Arrays) -> Arrays:
-        return tuple(jnp.broadcast_to(jnp.expand_dims(a, axis + 1), needed.shape) for a in arrays)
-
     # Both branches give the same numbers. Each is the form that runs faster for its shapes.
-    narrow = _at_most(math.prod(needed.shape[axis + 2 :]), _NARROW)
-    prefix, filled = carries, repeat(carries)
+    narrow = is_narrow(carries[0].shape, axis)
+    prefix, filled = carries, repeat(carries, axis)
     for taken, member in enumerate(members, start=1):
         if narrow:
             prefix = monoid.extend(prefix, member)
-            longer = repeat(prefix)
+            longer = repeat(prefix, axis)
         else:
-            longer = monoid.extend(filled, repeat(member))
+            longer = monoid.extend(filled, repeat(member, axis))
         filled = tuple(
             jnp.where(needed >= taken, *pair) for pair in zip(longer, filled, strict=True)
         )
     return filled
-
-
-def _take(arrays: Arrays, index: int, axis: int) -> Arrays:
-    return tuple(lax.index_in_dim(a, index, axis, keepdims=False) for a in arrays)
-
-
-def _at_most(size: int, limit: int) -> bool:
-    """Symbolic sizes, which cannot be compared, count as large."""
-    return not export.is_symbolic_dim(size) and size <= limit

@@ -2,12 +2,13 @@
 
 import jax
 import numpy as np
+from jax import export
 
 from jaxgraph import ops
 
 DIRECTIONS = ("top", "bottom", "left", "right")
 LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "HW")
-METHODS = ("sequential", "associative")
+METHODS = ("sequential", "tiled", "associative")
 TIES = ("first", "last")
 
 
@@ -65,6 +66,17 @@ def check(x, weights, direction, layout="NHWC", ties="first", method="auto"):
 
     actual = jax.jit(derivatives, static_argnums=0)(pool, x, weights)
     assert_same(actual, expected(x, weights, direction, layout, ties))
+
+
+def lowered_for(platform, fn):
+    """`fn` as it is lowered for `platform`, to be run on the CPU."""
+
+    def run(*args):
+        anywhere = [export.DisabledSafetyCheck.platform()]
+        exported = export.export(jax.jit(fn), platforms=[platform], disabled_checks=anywhere)
+        return exported(*args).call(*args)
+
+    return run
 
 
 def tied(shape, dtype=np.float32, seed=0):

@@ -28,7 +28,7 @@ MAP = np.ones((1, 2, 3, 4), np.float32)
             r"needs an array of rank 2; got shape \(1, 2, 3, 4\).*'NCHW' \(rank 4\)",
         ),
         ({"ties": "split"}, "ties must be one of 'first', 'last'; got 'split'"),
-        ({"method": "fast"}, "method must be one of 'auto', 'sequential', 'associative'; got"),
+        ({"method": "fast"}, "method must be one of 'auto', 'sequential', 'associative', 'tiled'"),
     ],
 )
 def test_wrong_options(options, message):

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,7 @@ def mesh_of(axis_type):
         ("cuda", "auto", False),
         ("tpu", "auto", False),
         ("cpu", "associative", False),
+        ("cpu", "tiled", False),
         ("cuda", "sequential", True),
     ],
 )
@@ -46,8 +48,20 @@ def test_the_platform_or_the_method_picks_the_scan(platform, method, loops):
     assert "custom_call" not in module
 
 
+@pytest.mark.parametrize(
+    ("platform", "method", "is_used"),
+    [("cuda", "auto", False), ("rocm", "auto", False), ("tpu", "auto", True)]
+    + [(platform, "associative", True) for platform in ("cpu", "cuda", "tpu")],
+)
+def test_the_associative_scan_can_be_chosen_on_any_platform(platform, method, is_used):
+    pool = jax.jit(partial(ops.corner_pool, direction="top", layout="HW", method=method))
+    with mock.patch.object(jax.lax, "associative_scan", wraps=jax.lax.associative_scan) as scan:
+        export.export(pool, platforms=[platform])(jax.ShapeDtypeStruct((18, 2), jnp.float32))
+    assert scan.called == is_used
+
+
 def test_one_export_serves_several_platforms():
-    x, weights = tied((9, 3))
+    x, weights = tied((18, 3))
     exported = export.export(with_derivatives(), platforms=["cuda", "cpu", "tpu"])(x, weights)
     assert_same(exported.call(x, weights), expected(x, weights, "top", "HW"))
 
@@ -60,6 +74,21 @@ def test_export_with_symbolic_sizes():
         assert_same(exported.call(x, weights), expected(x, weights, "top", "HW"))
 
 
+@pytest.mark.parametrize("method", ["tiled", "associative"])
+def test_an_unrolled_scan_refuses_a_symbolic_length(method):
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("h, 3"), jnp.float32)
+    with pytest.raises(ValueError, match=r"test_platforms.py.*must know the length.*'sequential'"):
+        export.export(jax.jit(lambda x: ops.corner_pool(x, "top", "HW", method=method)))(spec)
+
+
+def test_the_gpu_lowering_with_a_symbolic_batch():
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("19, w"), jnp.float32)
+    anywhere = [export.DisabledSafetyCheck.platform()]
+    exported = export.export(with_derivatives(), platforms=["cuda"], disabled_checks=anywhere)
+    x, weights = tied((19, 3))
+    assert_same(exported(spec, spec).call(x, weights), expected(x, weights, "top", "HW"))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("spec", "direction", "shape", "method"),
@@ -68,6 +97,7 @@ def test_export_with_symbolic_sizes():
         (P(None, "d"), "bottom", (4, 4, 19, 16), "sequential"),
         (P(None, "d"), "top", (4, 4, 5, 3), "sequential"),
         (P("d"), "right", (4, 4, 3, 5), "associative"),
+        (P("d"), "top", (4, 4, 19, 3), "tiled"),
         (P(None, "d"), "top", (4, 4, 5, 3), "associative"),
     ],
 )
@@ -82,9 +112,11 @@ def test_batch_and_channel_sharding_move_no_data(axis_type, spec, direction, sha
     assert_same(actual, expected(x, weights, direction, "NCHW"))
 
 
-@pytest.mark.parametrize(("width", "method"), [(3, "auto"), (120, "auto"), (3, "associative")])
+@pytest.mark.parametrize(
+    ("width", "method"), [(3, "auto"), (120, "auto"), (3, "associative"), (3, "tiled")]
+)
 def test_inside_shard_map(width, method):
-    x, weights = tied((4, 9, width))
+    x, weights = tied((4, 19, width))
     pool = partial(ops.corner_pool, direction="top", layout="CHW", method=method)
     with jax.set_mesh(mesh_of(AxisType.Auto)):
         sharded = jax.shard_map(pool, in_specs=P("d"), out_specs=P("d"))
@@ -93,7 +125,7 @@ def test_inside_shard_map(width, method):
 
 
 def test_vmap_over_an_explicitly_sharded_axis():
-    x, weights = tied((4, 11, 30))
+    x, weights = tied((4, 19, 30))
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         actual = jax.vmap(with_derivatives(), (None, 0))(x[0], jax.device_put(weights, P("d")))
     assert_same(actual, expected(x[[0] * 4], weights, "top", "CHW"))

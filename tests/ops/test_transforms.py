@@ -31,7 +31,7 @@ def test_numerical_gradients_to_second_order(direction, method):
         check_grads(fn, (jnp.array(np.random.default_rng(0).permutation(20) / 7).reshape(5, 4),), 2)
 
 
-@pytest.mark.parametrize(("ties", "method"), list(zip(TIES, METHODS, strict=True)))
+@pytest.mark.parametrize(("ties", "method"), list(zip(TIES, METHODS[::2], strict=True)))
 def test_every_kind_of_hessian_follows_the_tie_rule(ties, method):
     x, weights = tied((5, 3))
 

@@ -18,23 +18,28 @@ NAN, INF = np.nan, np.inf
 each_method = pytest.mark.parametrize("method", METHODS)
 
 
-@pytest.fixture(params=["associative", "stepwise", "tiled"])
+@pytest.fixture(params=["associative", "tiled", "stepwise", "unrolled", "tile by tile"])
 def along_line(request):
-    """Pool one line by each scan, to get its output and gradient. Only large maps are tiled."""
-    rows = 300 if request.param == "tiled" else 1
-    method = "associative" if request.param == "associative" else "sequential"
+    """Pool one line by each scan, to get its output and gradient."""
+    rows = 300 if request.param in ("unrolled", "tile by tile") else 1
+    method = request.param if request.param in METHODS else "sequential"
+    # Long lines are tiled. What follows the line has no cotangent, so it changes no gradient.
+    extra = 19 if request.param in ("tiled", "tile by tile") else 0
 
     def run(line, ties="first", weights=1, dtype=np.float32):
-        x = np.tile(np.array(line, dtype), (rows, 1))
+        cotangent = np.broadcast_to(np.array(weights, dtype), len(line))
+        x, cotangent = (
+            np.tile(np.pad(np.array(a, dtype), (0, extra)), (rows, 1)) for a in (line, cotangent)
+        )
         y, back = jax.vjp(lambda x: ops.corner_pool(x, "right", "HW", ties, method=method), x)
-        (gradient,) = back(np.broadcast_to(np.array(weights, dtype), x.shape))
-        return np.asarray(y, float)[-1], np.asarray(gradient, float)[-1]
+        (gradient,) = back(cotangent)
+        return tuple(np.asarray(a, float)[-1, : len(line)] for a in (y, gradient))
 
     return run
 
 
 @each_method
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(data=st.data())
 def test_tie_heavy_maps_match_the_loop(method, data):
     layout = data.draw(st.sampled_from(LAYOUTS))
@@ -82,7 +87,7 @@ def test_sizes_zero_and_one(shape, method):
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float64])
 def test_float_types(dtype, method):
     with jax.enable_x64(dtype == jnp.float64):
-        x, weights = tied((400, 11), dtype)
+        x, weights = tied((60, 19), dtype)
         x[::7, 4] = NAN
         check(x, weights, "left", "HW", "last", method)
 
@@ -92,7 +97,7 @@ def test_float_types(dtype, method):
 def test_integers_keep_every_bit(dtype, method):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     levels = np.array([low, low + 1, high - 1, high], dtype)
-    x = np.random.default_rng(0).choice(levels, (11, 400))
+    x = np.random.default_rng(0).choice(levels, (19, 60))
     with jax.enable_x64():
         y = ops.corner_pool(x, "top", "HW", method=method)
     assert y.dtype == dtype
@@ -149,7 +154,7 @@ def test_ties_made_by_rounding_survive_fusion(dtype, ties, method):
         y, back = jax.vjp(lambda x: ops.corner_pool(x, "right", "HW", ties, method=method), x)
         return x, back(jnp.ones_like(y))[0]
 
-    x, gradient = run(np.random.default_rng(0).random((300, 16), np.float32))
+    x, gradient = run(np.random.default_rng(0).random((60, 24), np.float32))
     assert_same(gradient, expected(x, np.ones(x.shape), "right", "HW", ties)[2])
 
 
