@@ -15,7 +15,7 @@ from jaxgraph._primitives import Straddles
 from .chains import WideChain
 from .loops import Stretch, Tiling, steps_behind
 from .marks import own_dims
-from .sweeps import Axis, Sweeps, Uncuttable, axes_of, factors, follow
+from .sweeps import Axis, Step, Sweeps, Uncuttable, axes_of, factors, follow
 
 
 class BlockSizes(NamedTuple):
@@ -37,6 +37,7 @@ _BAND = "jaxgraph_band_"
 # A band is run as this many loops, each with only the columns that its rows can see. For a causal
 # mask that leaves 5/8 of the work. More would save little, and each is compiled separately.
 _SPANS = 4
+_SPLIT_K = 64
 
 
 def sizes_for(platform: str, shrink: int = 1) -> BlockSizes:
@@ -68,7 +69,20 @@ class Tiled(NamedTuple):
         term = 4 * max(map(size_of, totals), default=0)
         widened = sum(max(4 * size_of(total) - byte_size(total), 0) for total in totals)
         is_in_place = platform != "cpu" and term < 32 * array
-        return int(widened + array + max(4 * self.block, array, term * (not is_in_place)))
+        padded = 0
+        if platform == "gpu":
+            padded = max((_padded_bytes(sweeps.steps[x], array) for x in matmuls), default=0)
+        arrays = max(4 * self.block, array) + padded
+        return int(widened + array + max(arrays, term * (not is_in_place)))
+
+
+def _padded_bytes(matmul: Step, block_bytes: int) -> int:
+    """A GPU splits a long sum among its cores, and copies both operands if it does not divide."""
+    (summed, _), _ = matmul.node.params["dimension_numbers"]
+    length = math.prod(shape_of(matmul.node.inputs[0])[axis] for axis in summed)
+    if matmul.summed or length % _SPLIT_K == 0:
+        return 0
+    return sum(block_bytes if any(x.cuts) else byte_size(x.value) for x in matmul.inputs)
 
 
 class _AxisCost(NamedTuple):
