@@ -20,8 +20,8 @@ from .obstacles import notes_on_step
 from .steps.phases import is_repeated
 from .target import NoCompiler, compiled_bytes
 
-MARGIN = 1.04
-"""With no compiler to ask, the estimate counts this many times."""
+MARGIN = 1.07
+"""With no compiler to ask, the estimate counts this many times: XLA leaves gaps in its heap."""
 _COMPILATIONS = 5
 # A plan that uses less of the budget than this is made again, with less recomputation.
 _ENOUGH = 0.8

@@ -23,6 +23,7 @@ from .phases import REPEATED
 from .schedules import Residuals, Schedule
 
 _BACKWARD = NameStack().transform("transpose")
+_LARGE_SHARE = 0.02
 
 
 def with_repeats(residuals: Residuals, schedule: Schedule, platform: str) -> Graph:
@@ -57,6 +58,7 @@ class _Emitter:
 
     def graph(self) -> Graph:
         r, place = self._r, 0
+        heavy = [i for i, node in enumerate(r.nodes) if r.is_late[i] and r.is_heavy(node)]
         for is_repeat, run in itertools.groupby(self._schedule.order, lambda i: i < 0):
             steps = list(run)
             if is_repeat:
@@ -68,10 +70,25 @@ class _Emitter:
                 elif r.nodes[i] not in r.nodes[i + 1 : i + 2]:  # A barrier has several.
                     self._emit(r.nodes[i], r.is_late[i])
                 self._fresh += r.instructions[i].results if r.is_late[i] else ()
+                if [i] == heavy[-1:] and self._has_barriers and not r.stacking:
+                    self._keep_narrow_until(r.nodes[i])
             place += len(steps)
         outputs = tuple(self._read(r.graph.outputs, is_late=False))
         edited = dataclasses.replace(r.graph, nodes=tuple(self._built.nodes), outputs=outputs)
         return without_dead_nodes(edited)
+
+    def _keep_narrow_until(self, last: Node) -> None:
+        """XLA might widen a large gradient as soon as it is made, and hold it so to the end."""
+        size, least = self._r.device.size, _LARGE_SHARE * self._schedule.peak
+        casts = [x for x in self._put_off.values() if x.op == "convert_element_type"]
+        narrow = [
+            value
+            for cast in casts
+            for value in variables(cast.inputs)
+            if size(cast.outputs[0]) - size(value) > least
+        ]
+        if narrow:
+            self._through_barrier([], list(dict.fromkeys([*narrow, *self._anchors()])), last)
 
     def _is_fused(self, i: int) -> bool:
         (kernel, _, results), memory = self._r.instructions[i], self._schedule.memory
