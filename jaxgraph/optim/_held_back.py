@@ -16,10 +16,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.subjaxprs import is_call, subjaxprs
 from jaxgraph._jax.types import aval_of
-from jaxgraph._primitives import IDENTITIES, VIEWS
+from jaxgraph._primitives import COMPARISONS, IDENTITIES, VIEWS
 
 _COPIES = IDENTITIES | VIEWS | {"broadcast_in_dim"}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _GRADIENT, _PARAMETER, _NOISE = "gradient", "parameter", "noise"
 
 
@@ -132,7 +131,7 @@ def _apply(eqn: JaxprEqn, operands: Sequence[_Flow]) -> _Flow:
     if name in ("rem", "random_bits") or (name == "and" and not is_bool):
         is_parity = operands[-1].constant == (2 if name == "rem" else 1) and not result.data
         result = replace(result, recurs=not result.data, is_switch=is_parity)
-    if name in _COMPARISONS and not _is_overflow_test(eqn, operands):
+    if name in COMPARISONS and not _is_overflow_test(eqn, operands):
         # Comparing a counter with itself, as in `(n + 1) // k > n // k`, is a remainder too.
         is_integer = jnp.issubdtype(aval_of(eqn.invars[0]).dtype, jnp.integer)
         is_remainder = is_integer and bool(operands[0].counters & operands[1].counters)

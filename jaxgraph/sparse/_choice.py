@@ -31,10 +31,11 @@ class TableChoice:
         self._step, self._plans = step, dict[Hashable, TablePlan]()
         self.obstacles: dict[int, Unproved] = {}
         """Why each dense table is so, by its position in the state."""
-        tables: list[RowWise] = []
-        for position in step.candidates.positions:
-            is_updated = not step.after or step.after[position] is not step.before[position]
-            if is_updated and not any(position in table.positions for table in tables):
+        looked_up, tables = step.candidates.positions, list[RowWise]()
+        updated = [n for n in looked_up if not step.after or step.after[n] is not step.before[n]]
+        self.has_frozen = updated != looked_up
+        for position in updated:
+            if not any(position in table.positions for table in tables):
                 try:
                     tables.append(self._cheapest(position, tables))
                 except Unproved as obstacle:

@@ -10,7 +10,7 @@ from jaxgraph._jax.fence import is_on_cpu
 from jaxgraph._jax.tracing import is_staging
 
 from ._batch import Batch
-from ._recipes import StepRecipe
+from ._from_step import StepRecipe
 from ._run import next_state
 from ._state import TrainerState
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxgraph._display import abridge
 from jaxgraph._errors import GraphError, did_you_mean
 from jaxgraph._jax.meshes import as_automatic
 from jaxgraph._jax.source import current_line, short
@@ -127,10 +128,11 @@ def find_array(plan: TrainerPlan, given: Any, argument: str) -> int:
     if len(found) == 1:
         return found[0]
     choices = [names[n] for n in found or (tables if argument == "table" else ()) or usual]
+    listed = ", ".join(abridge(choices, 12, "... {:,} more".format))
     hint = "" if found else did_you_mean(str(given), {k for name in names for k in _keys(name)})
     raise GraphError(
         f"The call at {short(current_line())} has {argument}={given!r}, which fits "
-        f"{'several arrays' if found else 'no array'}. Name one of {choices}.{hint}"
+        f"{'several arrays' if found else 'no array'}.{hint} Name one of {listed}."
     )
 
 

@@ -11,6 +11,7 @@ from jaxgraph._jax.source import short
 from ._parameters import Skeleton
 
 _NO_TABLES = "No parameter is looked up by id, so all are dense."
+_ALL_FROZEN = "What is looked up by id is not trained, so all is dense."
 _IS_DENSE = " is dense: "
 _NO_PARAM = "it is not an nnx.Param."
 _LINEN_STATISTICS = "params['batch_stats']"
@@ -43,12 +44,16 @@ class TableReport:
     """How often a `Trainer` has had to visit every row of a sparse table."""
     _remarks: tuple[Remark, ...] = ()
     _tables: frozenset[str] = frozenset()
-    """The paths of all that are looked up, sparse or dense."""
+    """The paths of all that are looked up and trained, sparse or dense."""
+    _has_frozen: bool = False
+    """Whether an array is looked up that is never changed."""
 
     def __str__(self) -> str:
         lines = [f"{name} is sparse." for name in self.sparse] + list(map(str, self.notes))
         remarks = list(map(str, self._remarks))
-        return "\n".join(map(printable, (lines or [_NO_TABLES]) + remarks + self._passes()))
+        return "\n".join(
+            map(printable, (lines or [self._without_tables()]) + remarks + self._passes())
+        )
 
     def __repr__(self) -> str:
         gap = "... {:,} more lines; print the report to see them all".format
@@ -62,12 +67,15 @@ class TableReport:
             rows.append((name, "dense", reason, short(note.source) if note.source else ""))
         rows += [(name, "sparse", "", "") for name in self.sparse]
         counts = f"Tables: {len(self.sparse):,} sparse, {len(self.notes):,} dense."
-        caption = " ".join([counts if rows else _NO_TABLES, *self._passes()])
+        caption = " ".join([counts if rows else self._without_tables(), *self._passes()])
         rows += [(*remark, "") for remark in self._remarks]
         shown = abridge(rows, 500, lambda n: (f"... {n:,} more",))
         width = 4 if self.notes or self._remarks else 2
         header = ("parameter", "update", "reason", "source")
         return html_table(caption, header[:width], (row[:width] for row in shown))
+
+    def _without_tables(self) -> str:
+        return _ALL_FROZEN if self._has_frozen else _NO_TABLES
 
     def _passes(self) -> list[str]:
         return [f"Passes over a whole table so far: {self.whole_passes}."] * (self.whole_passes > 0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -17,10 +18,10 @@ from jaxgraph._jax.source import current_line, short
 
 from ._batch import Batch, Fixed
 from ._choice import TableChoice, prove_again
+from ._from_step import Start, StepRecipe
 from ._lookups import Deadlock, StepGraph
 from ._mesh import move
 from ._origin import Origin
-from ._recipes import StepRecipe
 from ._report import Remark, Unproved, write_report
 from ._state import TrainerPlan, TrainerState
 from ._step import GroupPlan, order_of, run_step
@@ -32,12 +33,16 @@ _LARGE = 2**20
 
 
 def first_state(
-    recipe: StepRecipe, given: Any, opt_state: Any, batch: Batch
+    recipe: StepRecipe, given: Any, opt_state: Any, args: Sequence[Any], named: dict[str, Any]
 ) -> tuple[TrainerState, list[str]]:
     """The state, and a warning for each large table of which every step visits every row."""
-    start = recipe.start(given, opt_state, batch)
+    try:
+        start, batch, traced = _first_trace(recipe, given, opt_state, args, named)
+    except Exception as error:  # A library may refuse a state with an error of any class.
+        if not isinstance(error, GraphError):
+            recipe.blame_arguments(error, given)
+        raise
     here, names = start.placement.beside(batch), recipe.names(start.form.fill(start.types))
-    traced = recipe.trace(start.form, start.types, batch, here)
     with here.automatic(), _own_promotion():
         step = _step_graph(traced, start.form, len(names))
         choice = TableChoice(step, start.placement, start.types, names)
@@ -49,6 +54,7 @@ def first_state(
         x.members[0].positions[0]: _swept_remark(x, names) for x in choice.groups if x.plan.is_swept
     }
     report = write_report(names, tables, obstacles, (*start.remarks, *swept.values()))
+    report = dataclasses.replace(report, _has_frozen=choice.has_frozen)
     slow = dict(zip(obstacles, report.notes, strict=True)) | swept
     origin = Origin(recipe, start.form, start.types, jax.tree.map(type_of, batch))
     form, groups = (
@@ -100,6 +106,24 @@ def next_state(recipe: StepRecipe, state: TrainerState, batch: Batch) -> Any:
             plan = _restructured(recipe, plan, plain)
         new = TrainerState._of(results[: len(plan.names)], stores, plan, here)
         return recipe.packed(new, here.hand_over(rest, PartitionSpec()))
+
+
+def _first_trace(
+    recipe: StepRecipe, given: Any, opt_state: Any, args: Sequence[Any], named: dict[str, Any]
+) -> tuple[Start, Batch, Traced]:
+    def attempt(batch: Batch) -> tuple[Start, Batch, Traced]:
+        start = recipe.start(given, opt_state, batch)
+        here = start.placement.beside(batch)
+        return start, batch, recipe.trace(start.form, start.types, batch, here)
+
+    try:
+        return attempt(Batch.of(args, named))
+    except (TypeError, ValueError) as error:
+        # The step may need its Python numbers themselves, as with jit's static_argnums.
+        fixed = Batch.of(args, named, fixes_numbers=True)
+        if isinstance(error, GraphError) or not fixed.has_fixed_numbers:
+            raise
+        return attempt(fixed)
 
 
 def _own_promotion() -> Any:

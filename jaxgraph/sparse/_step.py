@@ -155,7 +155,7 @@ class _GroupStep:
         lists: dict[Hashable, Array] = {}
         for number, table in enumerate(self.members):
             for grad, by_key in zip(table.grads, terms, strict=True):
-                for ids, rows, counts in (x for x in runner.pieces(grad) if len(x.rows)):
+                for ids, rows, counts in (x for x in runner.terms(grad) if len(x.rows)):
                     key, wide = (number, ids.key), jnp.promote_types(rows.dtype, jnp.float32)
                     rows = jnp.where(per_row(counts, rows), rows, 0).astype(wide)
                     by_key[key] = by_key[key] + rows if key in by_key else rows

@@ -19,8 +19,9 @@ from . import _read
 from ._batch import Batch, Fixed, is_plain
 from ._compiled import CompiledStep
 from ._evaluate import evaluate
+from ._from_loss import OptaxRecipe
+from ._from_step import Start, StepRecipe
 from ._origin import Origin
-from ._recipes import OptaxRecipe, Start, StepRecipe
 from ._report import TableReport
 from ._run import first_state
 from ._state import TrainerPlan, TrainerState
@@ -97,14 +98,7 @@ class Trainer:
             params = _read.part(_usable(params), "params" if is_optax else None)
         if isinstance(opt_state, TrainerState):
             opt_state = _read.part(_usable(opt_state), "opt_state")
-        try:
-            state, large = first_state(self._recipe, params, opt_state, Batch.of(batch, named))
-        except (TypeError, ValueError) as error:
-            # The step may need its Python numbers themselves, as with jit's static_argnums.
-            fixed = Batch.of(batch, named, fixes_numbers=True)
-            if isinstance(error, GraphError) or not fixed.has_fixed_numbers:
-                raise
-            state, large = first_state(self._recipe, params, opt_state, fixed)
+        state, large = first_state(self._recipe, params, opt_state, batch, named)
         for message in (x for x in large if x not in self._logged):
             self._logged.add(message)
             logging.getLogger("jaxgraph").warning("%s", message)

@@ -196,12 +196,12 @@ class _Gradient:
             results = values.arrays(graph.outputs)
             for table in self._tables:
                 # Ids that depend on the read let the caller update the table in place.
-                pieces = [
+                terms = [
                     x._replace(ids=x.ids._replace(array=read.get((table, x.ids.key), x.ids.array)))
-                    for x in runner.pieces(graph.outputs[table])
+                    for x in runner.terms(graph.outputs[table])
                 ]
                 results[table] = _summed(
-                    *joined(pieces, graph.outputs[table], 1, 1), trained[table].shape
+                    *joined(terms, graph.outputs[table], 1, 1), trained[table].shape
                 )
         # Zeros keep the structure of the model, which optax needs. One empty slot costs no table.
         places = skeleton.buffers_among(range(len(trained), len(graph.inputs)))

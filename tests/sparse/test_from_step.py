@@ -111,6 +111,9 @@ def test_a_state_that_does_not_fit_is_refused_and_kept():
     state = trainer.init(plain, *batch)
     other = sparse.Trainer.from_step(optax_step(score, optax.sgd(0.2, 0.5), plain["params"])[0])
     for call, message in [
+        (lambda: trainer.init(plain["params"], *batch), "It raised KeyError: 'params'"),
+        (lambda: trainer.init(plain, batch[0]), "It raised TypeError"),
+        (lambda: trainer.get(state, "heat"), "Did you mean 'head'. Name one of"),
         (lambda: trainer.step(plain, *batch), "where the state belongs"),
         (lambda: other.step(state, *batch), "another step"),
         (lambda: sparse.Trainer(score, optax.sgd(0.1)).step(state, *batch), "another loss"),

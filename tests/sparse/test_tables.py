@@ -104,6 +104,20 @@ def test_a_penalty_on_the_whole_table(name, float64):
     assert (report.sparse, report.whole_passes) == (("params['table']",), 1)
 
 
+def test_a_penalty_under_accumulation_needs_no_pass(float64):
+    tx = optax.MultiSteps(optax.sgd(0.1), 3)  # Optax may accumulate in float32.
+    report = check_equal_to_dense(tx, *problem(40), penalized, tolerance=1e-8)
+    assert (report.sparse, report.whole_passes) == (("params['table']",), 0)
+
+
+@pytest.mark.thorough
+def test_accumulation_that_skips_what_is_not_finite(float64):
+    tx = optax.MultiSteps(ADAM, 3, should_skip_update_fn=optax.skip_not_finite)
+    params, (ids, targets) = problem(30)
+    report = check_equal_to_dense(tx, params, (ids, targets.at[10].set(np.nan)))
+    assert (report.sparse, report.whole_passes) == (("params['table']",), 1), report
+
+
 @pytest.mark.thorough
 def test_a_penalty_stays_exact_in_float32_while_the_table_collapses():
     def loss(table, ids, _):
@@ -142,6 +156,8 @@ DENSE = {
     "tied output layer": (summed(lambda t, i: t[i] @ t.T), optax.chain(CLIP, ADAM)),
     "A penalty on the whole table": (lambda t, i: by_id(t, i) + jnp.sum(t**2), ADAM),
     "before the lookup": (summed(lambda t, i: (t / jnp.linalg.norm(t, axis=1)[:, None])[i]), ADAM),
+    "a padding row": (summed(lambda t, i: t.at[0].set(0)[i]), ADAM),
+    "joined to other rows": (summed(lambda t, i: jnp.concatenate([jnp.zeros((1, 4)), t])[i]), ADAM),
     "another optimizer": (by_id, optax.chain(optax.adagrad(0.1), optax.keep_params_nonnegative())),
 }
 
@@ -153,6 +169,38 @@ def test_what_goes_dense_says_why(reason):
     (note,) = trainer.report(state).notes
     assert reason in note.message
     assert ("weight decay" in note.message) == ("penalty" in reason)
+
+
+def descending(metric):
+    def step(table, ids):
+        grad = jax.grad(by_id)(table, ids)
+        return table - grad, metric(grad)
+
+    return step
+
+
+STEPS = {
+    "for a metric": descending(lambda grad: grad.sum(1).argmax()),
+    "already writes only some of its rows": lambda t, i: t.at[i].add(-t[i] / 2),
+    "looked up by id is not trained": lambda t, i: (t, t[i]),
+}
+
+
+@pytest.mark.parametrize("reason", STEPS)
+def test_the_report_on_a_step_names_the_true_cause(reason):
+    trainer = sparse.Trainer.from_step(STEPS[reason])
+    state = jax.eval_shape(trainer.init, np.ones((ROWS, 4), np.float32), np.array([1, 5]))
+    assert reason in str(trainer.report(state))
+
+
+def test_gradients_for_each_example(float64):
+    def step(table, ids, targets):
+        each = jax.vmap(jax.grad(lambda t, i, y: jnp.sin(t[i] - y).sum()), (None, 0, 0))
+        return (table - each(table, ids, targets).mean(0),)
+
+    data = [(np.array([3, 3, -1, ROWS + 2, 7]), targets) for _, targets in batches(3)]
+    trainer, state = check_step(step, normal(t=(ROWS, WIDTH))["t"], data)
+    assert trainer.report(state).sparse == ("state",)
 
 
 def test_tables_share_a_store_unless_they_are_treated_apart(float64):

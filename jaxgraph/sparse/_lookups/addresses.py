@@ -20,10 +20,17 @@ from jaxgraph._jax.types import Value, shape_of
 from jaxgraph._row_sparse import as_ids, per_row
 
 Mode = lax.GatherScatterMode
-TAKES_BLOCKS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
-PUTS_BLOCKS = frozenset({"pad", "dynamic_update_slice", "concatenate", "stack"})
+TAKES_SUBARRAYS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
+PUTS_SUBARRAYS = frozenset({"pad", "dynamic_update_slice", "concatenate", "stack"})
+# Writing distinct windows into zeros is the same as adding them.
+SCATTERS = ("scatter-add", "scatter")
 # Gives equal keys to values that are proved equal.
 Identify = Callable[[Value], Hashable]
+
+
+def writes_rows(op: str) -> bool:
+    """Whether it gives its first operand with some parts changed."""
+    return op.startswith("scatter") or op == "dynamic_update_slice"
 
 
 class RowIds(NamedTuple):
@@ -57,7 +64,7 @@ class IndexedWindows:
 
     @staticmethod
     def handles(node: Node) -> bool:
-        return node.op in ("gather", "scatter-add") and node.params["mode"] != Mode.ONE_HOT
+        return node.op in ("gather", *SCATTERS) and node.params["mode"] != Mode.ONE_HOT
 
     def ids(self, indices: Any, identify: Identify) -> RowIds:
         starts, _ = self._starts(indices)
@@ -184,10 +191,10 @@ class Subarray:
         ]
 
 
-def blocks_of(node: Node) -> list[Subarray] | None:
+def subarrays_of(node: Node) -> list[Subarray] | None:
     """The parts that the node takes out of its first operand, or puts into its result."""
-    params, takes = node.params, node.op in TAKES_BLOCKS
-    if not takes and node.op not in PUTS_BLOCKS:
+    params, takes = node.params, node.op in TAKES_SUBARRAYS
+    if not takes and node.op not in PUTS_SUBARRAYS:
         return None
     whole = shape_of(node.inputs[0] if takes else node.outputs[0])
     ones, parts = (1,) * len(whole), node.outputs if takes else node.inputs

@@ -10,6 +10,8 @@ from jaxgraph._jax.subjaxprs import is_call, operand_flows
 from jaxgraph._jax.types import Value, is_float, shape_of, size_of
 from jaxgraph._primitives import ELEMENTWISE, LOOKUPS, MOVES, AxisUse, Fate, axis_map
 
+from .addresses import writes_rows
+
 
 class _Lineage(NamedTuple):
     position: int
@@ -44,7 +46,7 @@ class Candidates:
                 uses = (axis_map(eqn) or ())[place]
                 if uses[0] == AxisUse(Fate.KEPT, 0):
                     origins[eqn.outvars[0]] = origin._replace(is_product=True)
-            elif name in MOVES | ELEMENTWISE:
+            elif name in MOVES | ELEMENTWISE or (place == 0 and writes_rows(name)):
                 is_stretched = size_of(eqn.outvars[0]) > size_of(eqn.invars[place])
                 if not is_stretched or name in ("concatenate", "pad", "stack"):
                     origins.update(dict.fromkeys(eqn.outvars, origin))

@@ -11,7 +11,7 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._jax.subjaxprs import is_plain_cond, scan_counts
 from jaxgraph._jax.types import shape_of
 
-from .addresses import TAKES_BLOCKS, IndexedWindows, blocks_of
+from .addresses import TAKES_SUBARRAYS, IndexedWindows, subarrays_of
 from .by_row import regrouped_rank, row_count, row_operands
 
 
@@ -87,11 +87,11 @@ def follow(graph: Graph, node: Node, var: Var, rank: int) -> Reads | None:
     if node.op == "gather" and places == [0] and IndexedWindows.handles(node):
         found.fetched[node.outputs[0]], found.count = rank, IndexedWindows(node, rank).count
         return found
-    if node.op in TAKES_BLOCKS and places == [0]:
-        for block, part in zip(blocks_of(node) or (), node.outputs, strict=True):
-            if not as_view(graph, part, block.part_rank(rank)):
-                found.fetched[part] = block.part_rank(rank)
-                found.count += row_count(part, block.part_rank(rank))
+    if node.op in TAKES_SUBARRAYS and places == [0]:
+        for subarray, part in zip(subarrays_of(node) or (), node.outputs, strict=True):
+            if not as_view(graph, part, subarray.part_rank(rank)):
+                found.fetched[part] = subarray.part_rank(rank)
+                found.count += row_count(part, subarray.part_rank(rank))
         # Slices that add up to all the rows are no saving.
         return found if len(found.views) or found.count < row_count(var, rank) else None
     if len(node.outputs) != 1:

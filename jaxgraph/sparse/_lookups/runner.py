@@ -19,7 +19,16 @@ from jaxgraph._jax.subjaxprs import scan_counts
 from jaxgraph._jax.types import Value, dtype_of, shape_of, size_of
 
 from .._mesh import automatic_values
-from .addresses import PUTS_BLOCKS, TAKES_BLOCKS, Identify, IndexedWindows, RowIds, blocks_of
+from .addresses import (
+    PUTS_SUBARRAYS,
+    SCATTERS,
+    TAKES_SUBARRAYS,
+    Identify,
+    IndexedWindows,
+    RowIds,
+    subarrays_of,
+    writes_rows,
+)
 from .by_row import RESHAPING, regrouped_rank, row_count, run_on_rows
 from .reads import Reads, is_holder
 from .sums import ADDITIONS, Sums
@@ -67,12 +76,12 @@ class Runner:
         self.graph, self.values, self._reads, self._sums = graph, values, reads, sums
         self._fetch, self._identify, self._is_nested = fetch, identify, False
         self._views: dict[Value, _RowView] = {}
-        self._pieces: dict[Var, list[RowTerms]] = {}
+        self._terms: dict[Var, list[RowTerms]] = {}
         self._waiting: list[tuple[Var, _RowView, RowIds]] = []
 
-    def pieces(self, value: Value) -> list[RowTerms]:
+    def terms(self, value: Value) -> list[RowTerms]:
         """The terms of one of the `Sums`."""
-        return self._pieces.get(value, []) if isinstance(value, Var) else []
+        return self._terms.get(value, []) if isinstance(value, Var) else []
 
     def run(self, node: Node | None) -> None:
         """Run a node, or with None serve the lookups that wait."""
@@ -84,7 +93,7 @@ class Runner:
         elif node in self._reads.readers:
             self._read(node)
         elif is_summed:
-            self._pieces[node.outputs[0]] = self._sum(node, self._sums.ranks[node.outputs[0]])
+            self._terms[node.outputs[0]] = self._sum(node, self._sums.ranks[node.outputs[0]])
         elif not self._is_unread_zero(node):
             self.values.run([node], lambda node, operands: replay_as_typed(node.eqn, operands))
         return None
@@ -111,7 +120,7 @@ class Runner:
                 node.outputs[x - fixed] if 0 <= x - fixed < carried else None for x in places
             ]
             return all(x in self._sums.ranks for x in results)
-        is_base = node.op in ("scatter-add", "dynamic_update_slice") and places == [0]
+        is_base = writes_rows(node.op) and places == [0]
         return is_base and node.outputs[0] in self._sums.ranks
 
     def _view_of(self, var: Any) -> _RowView:
@@ -125,16 +134,16 @@ class Runner:
             windows, (indices,) = IndexedWindows(node, rank), values.arrays(node.inputs[1:])
             view = view.then(convert=lambda rows: windows.gathered(rows, indices))
             self._waiting.append((first, view, windows.ids(indices, self._identify)))
-        elif node.op in TAKES_BLOCKS:
-            for block, part in zip(blocks_of(node) or (), node.outputs, strict=True):
+        elif node.op in TAKES_SUBARRAYS:
+            for subarray, part in zip(subarrays_of(node) or (), node.outputs, strict=True):
                 self._views[part] = view.then(
                     functools.partial(
-                        block.locate, rank=rank, values=values, identify=self._identify
+                        subarray.locate, rank=rank, values=values, identify=self._identify
                     ),
-                    functools.partial(block.narrowed, rank=rank, values=values),
+                    functools.partial(subarray.narrowed, rank=rank, values=values),
                 )
                 if part in self._reads.fetched:
-                    every = RowIds.every(row_count(part, block.part_rank(rank)))
+                    every = RowIds.every(row_count(part, subarray.part_rank(rank)))
                     self._waiting.append((part, self._views[part], every))
         elif (regrouped := regrouped_rank(node, var, rank, first)) is not None:
             row_shape = shape_of(first)[regrouped:]
@@ -149,20 +158,20 @@ class Runner:
 
     def _sum(self, node: Node, rank: int) -> list[RowTerms]:
         inputs, (result,) = node.inputs, node.outputs
-        if node.op == "scatter-add":
+        if node.op in SCATTERS:
             windows, (indices, updates) = IndexedWindows(node, rank), self.values.arrays(inputs[1:])
-            piece = RowTerms(
+            term = RowTerms(
                 windows.ids(indices, self._identify), *windows.scattered(updates, indices)
             )
-            return [*self.pieces(inputs[0]), piece]
-        if node.op in PUTS_BLOCKS:
+            return [*self.terms(inputs[0]), term]
+        if node.op in PUTS_SUBARRAYS:
             return self._placed(node, rank)
-        pieces = [piece for value in inputs for piece in self.pieces(value)]
+        terms = [term for value in inputs for term in self.terms(value)]
         if node.op in ADDITIONS or node.op in SHARDINGS:
-            return pieces
+            return terms
         if node.op == "reduce_sum":
             rows = row_count(result, rank)
-            return [x._replace(ids=RowIds(x.ids.array % rows, object())) for x in pieces]
+            return [x._replace(ids=RowIds(x.ids.array % rows, object())) for x in terms]
 
         def changed(rows: Array) -> Any:
             if node.op in RESHAPING:
@@ -171,21 +180,21 @@ class Runner:
             operands = [rows if size_of(x) > 1 else next(factors).reshape(()) for x in inputs]
             return replay_here(node.eqn, operands)[0]
 
-        return [piece._replace(rows=changed(piece.rows)) for piece in pieces]
+        return [term._replace(rows=changed(term.rows)) for term in terms]
 
     def _placed(self, node: Node, rank: int) -> list[RowTerms]:
         placed = []
-        for block in blocks_of(node) or ():
-            part, pieces = block.part, self.pieces(block.part)
+        for subarray in subarrays_of(node) or ():
+            part, terms = subarray.part, self.terms(subarray.part)
             if isinstance(part, Literal) or not (
                 part in self._sums.ranks or part in self._sums.zeros
             ):
-                count = row_count(part, block.part_rank(rank))
-                rows = self.values.arrays([part])[0].reshape(count, *block.shape[rank:])
-                pieces = [RowTerms(RowIds.every(count), rows, jnp.ones(count, bool))]
-            for ids, rows, counts in pieces:
-                ids = block.locate(ids, rank, self.values, self._identify)
-                placed.append(RowTerms(ids, block.widened(rows, rank, self.values), counts))
+                count = row_count(part, subarray.part_rank(rank))
+                rows = self.values.arrays([part])[0].reshape(count, *subarray.shape[rank:])
+                terms = [RowTerms(RowIds.every(count), rows, jnp.ones(count, bool))]
+            for ids, rows, counts in terms:
+                ids = subarray.locate(ids, rank, self.values, self._identify)
+                placed.append(RowTerms(ids, subarray.widened(rows, rank, self.values), counts))
         return placed
 
     def _hold(self, node: Node) -> None:
@@ -208,8 +217,8 @@ class Runner:
             results = jax.checkpoint(run, policy=node.params.get("policy"))()  # type: ignore[attr-defined]
         for var, result in zip(node.outputs, results, strict=True):
             if var in self._sums.ranks:
-                earlier = self._pieces.get(var, []) if node.op == "scan" else []
-                self._pieces[var] = [*earlier, RowTerms(RowIds(result[0], object()), *result[1:])]
+                earlier = self._terms.get(var, []) if node.op == "scan" else []
+                self._terms[var] = [*earlier, RowTerms(RowIds(result[0], object()), *result[1:])]
             else:
                 self.values.write([var], [result])
 
@@ -232,7 +241,7 @@ class Runner:
                 continue
             length = self._sums.counts[var] if node.op == "cond" else 0
             rank = self._sums.ranks[var] - (len(shape_of(var)) - len(shape_of(value)))
-            results.append(joined(inner.pieces(value), value, rank, length))
+            results.append(joined(inner.terms(value), value, rank, length))
         return results
 
     def _scan(self, node: Node, operands: list[Any], views: dict[int, _RowView]) -> list[Any]:
@@ -258,11 +267,11 @@ class Runner:
         carry = [None if n in totals else operands[fixed + n] for n in range(carried)]
         xs = jnp.arange(length, dtype=jnp.int32), operands[fixed + carried :]
         settings = {key: node.params[key] for key in ("length", "reverse", "unroll")}
-        carry, (terms, ys) = lax.scan(turn, carry, xs, **settings)
+        carry, (stacked, ys) = lax.scan(turn, carry, xs, **settings)
         results = [*carry, *ys]
-        for place, term in zip(totals, terms, strict=True):
+        for place, term in zip(totals, stacked, strict=True):
             results[place] = term
-            self._pieces[node.outputs[place]] = self.pieces(node.inputs[fixed + place])
+            self._terms[node.outputs[place]] = self.terms(node.inputs[fixed + place])
         return [
             [lax.collapse(x, 0, 2) for x in result] if var in ranks else result
             for var, result in zip(node.outputs, results, strict=True)
@@ -270,11 +279,11 @@ class Runner:
 
 
 def joined(
-    pieces: Sequence[RowTerms], value: Value, rank: int, length: int = 0
+    terms: Sequence[RowTerms], value: Value, rank: int, length: int = 0
 ) -> tuple[Array, Array, Array]:
-    """The ids, rows and counts of all the pieces of `value`, padded to at least `length`."""
-    missing = max(length - sum(len(x.counts) for x in pieces), 0)
-    parts = [(x.ids.array, x.rows, x.counts) for x in pieces]
+    """The ids, rows and counts of all the terms of `value`, padded to at least `length`."""
+    missing = max(length - sum(len(x.counts) for x in terms), 0)
+    parts = [(x.ids.array, x.rows, x.counts) for x in terms]
     if missing or not parts:
         zeros = jnp.zeros((missing, *shape_of(value)[rank:]), dtype_of(value))
         parts.append((jnp.zeros(missing, jnp.int32), zeros, jnp.zeros(missing, bool)))

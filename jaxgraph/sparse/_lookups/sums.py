@@ -19,7 +19,7 @@ from jaxgraph._jax.types import Value, dtype_of, is_float, shape_of, size_of
 from jaxgraph._primitives import CONTRACTIONS, IDENTITIES
 
 from .._report import Unproved
-from .addresses import PUTS_BLOCKS, IndexedWindows, blocks_of
+from .addresses import PUTS_SUBARRAYS, TAKES_SUBARRAYS, IndexedWindows, subarrays_of, writes_rows
 from .by_row import BY_ELEMENT, RESHAPING, regrouped_rank, row_count
 from .reads import is_holder
 
@@ -115,7 +115,10 @@ class _Search:
 
     def _add_node(self, node: Node, result: Var, rank: int, carry: Var | None) -> int:
         term, inputs = functools.partial(self.add, user=node), node.inputs
-        if node.op == "scatter-add" and IndexedWindows.handles(node):
+        adds = node.op == "scatter-add" or (
+            node.op == "scatter" and node.params["unique_indices"] and self._is_zero(inputs[0])
+        )
+        if adds and IndexedWindows.handles(node):
             return term(inputs[0], rank, carry=carry) + IndexedWindows(node, rank).count
         if node.op in ADDITIONS and shape_of(inputs[0]) == shape_of(inputs[1]):
             return sum(term(x, rank, carry=carry) for x in inputs)
@@ -131,27 +134,29 @@ class _Search:
             return term(inputs[0], regrouped)
         if node.op == "reduce_sum" and tuple(node.params["axes"]) == (0,):
             return term(inputs[0], rank + 1)
-        if node.op in PUTS_BLOCKS:
-            return self._add_blocks(node, rank)
+        if node.op in PUTS_SUBARRAYS:
+            return self._add_subarrays(node, rank)
         if is_holder(node):
             return self._add_bodies(node, node.outputs.index(result), rank, carry)
         if node.op == "transpose":  # It fills every row too, but what it transposes is the cause.
             _Search(self._graph, Sums()).add(inputs[0], rank, node)
         raise _fills_every_row(node)
 
-    def _add_blocks(self, node: Node, rank: int) -> int:
+    def _add_subarrays(self, node: Node, rank: int) -> int:
         around = {"pad": node.inputs[1:], "dynamic_update_slice": node.inputs[:1]}.get(node.op, ())
-        blocks, count, filled = blocks_of(node), 0, 0
-        if blocks is None or not all(map(self._is_zero, around)):
+        subarrays, count, filled = subarrays_of(node), 0, 0
+        if subarrays is None or not all(map(self._is_zero, around)):
             raise _fills_every_row(node)
         self._found.zeros.update(x for x in around if isinstance(x, Var))
-        for block in blocks:
-            inner, part_rank = Sums(), block.part_rank(rank)
+        for subarray in subarrays:
+            inner, part_rank = Sums(), subarray.part_rank(rank)
             try:
-                count += _Search(self._graph, inner, self._zeros).add(block.part, part_rank, node)
+                count += _Search(self._graph, inner, self._zeros).add(
+                    subarray.part, part_rank, node
+                )
                 self._found.include(inner)
             except Unproved:
-                filled += row_count(block.part, part_rank)
+                filled += row_count(subarray.part, part_rank)
                 if filled >= row_count(node.outputs[0], rank):
                     raise
         return count + filled
@@ -201,6 +206,11 @@ def _fills_every_row(node: Node | None) -> Unproved:
         reason = (
             "it is transposed before the lookup. Store the table with its ids on the first axis, "
             "and write table[ids]."
+        )
+    elif node._is_backward and (node.op in TAKES_SUBARRAYS or writes_rows(node.op)):
+        reason = (
+            "it is joined to other rows, or some of its own are replaced, before the lookup, as "
+            "for a padding row. Look up in the table itself, and then choose with jnp.where."
         )
     else:
         op = "reduce_sum" if node.op == "broadcast_in_dim" and node._is_backward else node.op

@@ -66,6 +66,13 @@ class Gram(NamedTuple):
         products = self.products.plus((new - old) + (once + once.mT + twice))
         kept = jnp.square(1 + jnp.diagonal(change))[None]
         turnover = jnp.hypot(kept * self.turnover, _diagonal(old))
+        # A leaf that is emptied, as an accumulator is, starts afresh with no rounding errors.
+        is_emptied = jnp.all(change == -jnp.eye(len(leaves), dtype=layout.dtype), axis=1)[None]
+        is_fresh = is_emptied[:, :, None] | is_emptied[:, None]
+        products = Maps(
+            jnp.where(is_fresh, new, products.high), jnp.where(is_fresh, 0, products.low)
+        )
+        turnover = jnp.where(is_emptied, 0, turnover)
         return Gram(products, turnover), jnp.all(turnover <= _MOST_ERROR * _diagonal(products.high))
 
 

@@ -26,6 +26,8 @@ from .scalars import Expression, Scalar
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
 _GATHERING = RESHAPING | {*SHARDINGS, "convert_element_type", "copy", "concatenate", "stack"}
+# Counting the failed tests and comparing that with zero is another way to write `any`.
+_LOGIC = {"not", "and", "or", "reduce_and", "reduce_or", "reduce_sum", "add", "gt"}
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class IdleForms:
                 return node.op == "eq"
             is_infinite = any(self._is_infinity(value) for value in node.inputs)
             return node.op == "ne" if is_infinite else None
-        if node.op not in _GATHERING | {"not", "and", "or", "reduce_and", "reduce_or"}:
+        if node.op not in _GATHERING | _LOGIC:
             return None
         answers = {self._when_finite(var) for var in variables(node.inputs)}
         answers |= {bool(value.val) for value in node.inputs if isinstance(value, Literal)}

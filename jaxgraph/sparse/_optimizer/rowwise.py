@@ -16,6 +16,7 @@ from jaxgraph._jax.types import Value, dtype_of, shape_of, variables
 from jaxgraph._primitives import LINEAR, LOOKUPS, REDUCTIONS
 
 from .._lookups import Reads, StepGraph, Sums, find_sums, follow
+from .._lookups.addresses import writes_rows
 from .._lookups.by_row import params_for_rows, row_operands, run_on_rows
 from .._lookups.sums import SCALINGS
 from .._report import Unproved
@@ -47,6 +48,11 @@ class RowWise:
         self._pending: list[Var] = []
         if self.rows < 2:
             raise Unproved("it has a single row, so there is nothing to save.")
+        last = step.index.producer(step.after[table])
+        if last and writes_rows(last.op) and last.inputs[0] is step.before[table]:
+            raise Unproved(
+                f"this {last.op} already writes only some of its rows, so it runs as it is.", last
+            )
         self._own([step.before[table]])
         while self._pending:
             self._spread(self._pending.pop())
@@ -210,6 +216,12 @@ class RowWise:
                 "the step returns all of its gradient or its update, or all of the new table "
                 "beside the state. Return a norm of it, or the rows that you need."
             )
+        elif node not in self.step.index.ancestors(self.step.after):
+            raise Unproved(
+                f"this {node.op} needs all rows of its gradient, its update or its new value, for "
+                "a metric. Compute that now and then, outside the step.",
+                node,
+            )
         else:
             raise _mixes_rows(node)
 
@@ -231,7 +243,7 @@ class RowWise:
 
 
 def _mixes_rows(node: Node) -> Unproved:
-    if node.op in LOOKUPS or node.op.startswith("scatter"):
+    if node.op in LOOKUPS or writes_rows(node.op):
         return Unproved(
             f"the step changes it with this {node.op}, and not by adding an update that is "
             "computed row by row.",

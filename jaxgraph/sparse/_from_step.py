@@ -1,25 +1,21 @@
-"""The two ways to give a trainer its step: as a function, or as a loss and an optimizer."""
+"""Starting and tracing a step of the user's own, on a state that is any pytree."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh
 
 from jaxgraph._core.signature import Template, is_array
-from jaxgraph._errors import GraphError
+from jaxgraph._errors import GraphError, GraphTypeError
 from jaxgraph._jax.source import current_line, short
 
 from ._batch import Batch
 from ._mesh import MeshPlacement, find_placement
-from ._optax import Optimizer, call_update, initial_state
 from ._origin import outline
-from ._parameters import Skeleton, abstract, as_dense, differentiated, stored_array, typed_like
-from ._report import Remark, Unproved, buffer_remarks
+from ._report import Remark, Unproved
 from ._traced import Traced, trace_on_state, type_of
 
 
@@ -52,7 +48,7 @@ class StepRecipe:
             )
         _check_no_shared_variables(state)
         leaves, structure = jax.tree.flatten(state)
-        is_traced, names = list(map(is_array, leaves)), _paths(state, "state")
+        is_traced, names = list(map(is_array, leaves)), leaf_paths(state, "state")
         if not any(is_traced):
             raise GraphError(
                 f"The state passed at {short(current_line())} holds no arrays. Pass what the step "
@@ -101,7 +97,7 @@ class StepRecipe:
         return state if rest is None else (state, *rest)
 
     def names(self, state: Any) -> list[str]:
-        pairs = zip(_paths(state, "state"), jax.tree.leaves(state), strict=True)
+        pairs = zip(leaf_paths(state, "state"), jax.tree.leaves(state), strict=True)
         return [name for name, leaf in pairs if is_array(leaf)]
 
     def model(self, state: Any) -> Any:
@@ -124,125 +120,22 @@ class StepRecipe:
     def explained(self, obstacle: Unproved) -> Unproved:
         return obstacle
 
+    def blame_arguments(self, error: Exception, state: Any) -> None:
+        """Raise, for an `error` from the first call of the user's code."""
+        kind = GraphTypeError if isinstance(error, TypeError) else GraphError
+        raise kind(
+            f"The step fails on the {type(state).__name__} and the batch passed at "
+            f"{short(current_line())}, which are untouched. Pass what the step takes, with all "
+            "that it changes in the first argument, and check that it runs under jax.jit. It "
+            f"raised {type(error).__name__}: {error}"
+        ) from error
+
     def shares_state_with(self, other: Any) -> bool:
         return other is self or (type(other) is type(self) and other.step == self.step)
 
     def outlines(self, start: Start, batch: Batch) -> Iterator[tuple[str, Hashable]]:
         """What it computes, part by part, each with its name in a message."""
         yield "step", outline(self.trace(start.form, start.types, batch, start.placement).jaxpr)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _OptaxState:
-    trained: list[Any]
-    opt_state: Any
-    carried: list[Any]
-    """The model's other arrays, and then any state that a checkpoint had for its buffers."""
-    skeleton: Skeleton = field(metadata={"static": True})
-
-
-class OptaxRecipe(StepRecipe):
-    """The usual step for a loss and an optax transform."""
-
-    may_restructure = True
-
-    def __init__(self, loss_fn: Callable[..., Any], tx: Any, has_aux: bool) -> None:
-        super().__init__(self._step)
-        self._loss_fn, self._tx, self._has_aux = loss_fn, tx, has_aux
-        self._line = short(current_line())
-
-    def _step(self, state: _OptaxState, /, *batch: Any, **named: Any) -> Any:
-        skeleton = state.skeleton
-        result, grads = differentiated(
-            lambda model: self._loss_fn(model, *batch, **named), self._has_aux, skeleton
-        )(state.trained, state.carried)
-        tx = Optimizer(self._tx, skeleton, state.trained).tx if skeleton.buffers else self._tx
-        params, value = skeleton.trainable(state.trained), result[0] if self._has_aux else result
-        updates, opt_state = call_update(
-            tx, skeleton.trainable(grads), state.opt_state, params, value
-        )
-        trained = jax.tree.leaves(optax.apply_updates(params, updates))
-        opt_state = jax.tree.map(jnp.asarray, opt_state)
-        return replace(state, trained=trained, opt_state=opt_state), (result,)
-
-    def start(self, state: Any, opt_state: Any, batch: Batch) -> Start:
-        skeleton, trained, carried = Skeleton.split(state)
-        optimizer = Optimizer(self._tx, skeleton, trained)
-        resumed, spare = (None, []) if opt_state is None else optimizer.resume(opt_state)
-        carried, fresh = [*carried, *spare], jax.tree.leaves(optimizer.fresh)
-        first = _OptaxState(
-            list(map(typed_like, trained)),
-            optimizer.fresh,
-            list(map(typed_like, carried)),
-            skeleton,
-        )
-        form, types = Template.split(first, is_array)
-        placement, mesh = find_placement(skeleton.names, list(map(stored_array, trained)))
-        placement = placement.with_state(
-            skeleton.trainable(first.trained), optimizer.fresh, carried
-        )
-        types = list(map(placement.typed, types, placement.specs))
-
-        def fill(given: list[Any]) -> list[Any]:
-            params = [as_dense(x).astype(x.dtype) for x in given[: len(trained)]]
-            leaves = given[len(trained) :][: len(fresh)]
-            if resumed is None:
-                leaves = jax.tree.leaves(initial_state(optimizer.tx, skeleton.trainable(params)))
-            return [*params, *leaves, *given[len(trained) + len(fresh) :]]
-
-        given = [*trained, *(resumed or [None] * len(fresh)), *carried]
-        return Start(form, types, placement, mesh, given, fill, buffer_remarks(skeleton))
-
-    def names(self, state: _OptaxState) -> list[str]:
-        carried = [f"carried[{number}]" for number in range(len(state.carried))]
-        return [*state.skeleton.names, *_paths(state.opt_state, "opt_state"), *carried]
-
-    def model(self, state: _OptaxState) -> Any:
-        return state.skeleton.model(state.trained, state.carried)
-
-    def read(self, name: str | None, select: Callable[[Callable[[Any], Any]], Any]) -> Any:
-        if name is None:
-            return self.read("params", select), self.read("opt_state", select)
-        if name == "params":
-            return select(self.model)
-        opt_state, skeleton = select(lambda state: (state.opt_state, _Held(state.skeleton)))
-        if not skeleton.value.buffers:
-            return opt_state
-        state = select(lambda state: replace(state, opt_state=None))
-        return Optimizer(self._tx, state.skeleton, state.trained).checkpoint_of(
-            opt_state, state.trained, state.carried
-        )
-
-    def explained(self, obstacle: Unproved) -> Unproved:
-        named = f"the optimizer given at {self._line} "
-        is_about_it = obstacle.reason.startswith("the optimizer ")
-        return Unproved(
-            obstacle.reason.replace("the optimizer ", named, is_about_it), obstacle.node
-        )
-
-    def shares_state_with(self, other: Any) -> bool:
-        # One optimizer object that is given to several trainers may take turns on their losses.
-        return isinstance(other, OptaxRecipe) and other._tx is self._tx
-
-    def outlines(self, start: Start, batch: Batch) -> Iterator[tuple[str, Hashable]]:
-        def loss(arrays: list[Any], batch: Batch) -> Any:
-            return batch.bind(self._loss_fn)(self.model(start.form.fill(arrays)))
-
-        yield "loss", outline(trace_on_state(loss, start.types, batch, start.placement).jaxpr)
-        state = start.form.fill(start.types)
-        tx = Optimizer(self._tx, state.skeleton, state.trained).tx
-        # Settings that are injected into the state show only in `init`.
-        init = jax.make_jaxpr(lambda xs: initial_state(tx, state.skeleton.trainable(xs)))
-        yield "optimizer or other settings", outline(init(list(map(abstract, state.trained))))
-        yield "optimizer or other settings", next(super().outlines(start, batch))[1]
-
-
-@dataclass(frozen=True)
-class _Held:
-    """A leaf of a pytree, whatever it holds."""
-
-    value: Any
 
 
 def _next_state(result: Any, structure: Any) -> tuple[Any, tuple[Any, ...] | None]:
@@ -289,7 +182,7 @@ def _check_no_shared_variables(state: Any) -> None:
             )
 
 
-def _paths(tree: Any, root: str) -> list[str]:
+def leaf_paths(tree: Any, root: str) -> list[str]:
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
