@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxgraph._analysis import index
 from jaxgraph._analysis.module_paths import ModulePath, module_paths
@@ -18,15 +17,14 @@ from jaxgraph._core import Node
 from jaxgraph._core.listing import title_of, type_of
 from jaxgraph._display import clip, html_text, printable
 from jaxgraph._jax.source import short
-from jaxgraph._jax.subjaxprs import CALL
-from jaxgraph._jax.types import dtype_of, is_ref, shape_of, variables
+from jaxgraph._jax.types import dtype_of, is_inexact, is_ref, shape_of, variables
 from jaxgraph._primitives import Fate, axis_map
 from jaxgraph._transform.examined import Examined
 
+from .advice import advice, trap_advice
 from .ranking import Culprit
 from .stepping import LOOPS, operands_at, row_of, run_plain
-from .tags import can_be_nan, is_finite
-from .traps import Trap
+from .tags import can_be_nan
 
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 
@@ -108,8 +106,13 @@ def describe(examined: Examined, tree: NodeTree, located: Located) -> Finding:
             for x, n in zip(loops, found.iterations, strict=True)
         ),
         f"  operands:  {'; '.join(map(_summary, found.operands))}",
-        *_advice(nested, found, located.culprit.trap, _maker(tree, located.output)),
     ]
+    reached = _maker(tree, located.output)
+    is_gradient = reached is not None and reached.phase != "forward"
+    if trap := located.culprit.trap:
+        lines += trap_advice(trap)
+    elif cure := advice(tree, nested, found.value, found.operands, is_gradient):
+        lines.append(cure)
     return dataclasses.replace(found, _lines=tuple(lines))
 
 
@@ -145,12 +148,17 @@ def _came_in(
         array, name = examined.arrays[position], examined.input_names()[position]
         subject = f"The argument {name}"
     place = _unravel(located.place, shape_of(value))
-    number = np.asarray(array[...] if is_ref(value) else array, dtype_of(value))[place]
+    given = np.asarray(array[...] if is_ref(value) else array)[place]
+    with np.errstate(over="ignore"):
+        number = given.astype(dtype_of(value))
     where = f" at index {place} of {type_of(value)}" if place else ""
-    lines = [f"{subject} already holds {_name(number)}{where}, which reaches {output}."]
+    held = f"already holds {_name(number)}{where}"
+    if np.isfinite(given):
+        held = f"holds {given!s}{where}, and JAX rounds that to {_name(number)}"
+    lines = [f"{subject} {held}, which reaches {output}."]
     reader = next(iter(index(graph).live_users(value)), None)
     lines += [f"  first read by {reader}", *_code(reader)] if reader else []
-    lines += _trap_advice(located.culprit.trap)
+    lines += trap_advice(located.culprit.trap) if located.culprit.trap else []
     return Finding(
         node=reader, argument=name, index=place, value=number, output=output, _lines=tuple(lines)
     )
@@ -171,7 +179,9 @@ def _surroundings(
     if not (path.modules or nested.parent):
         weights, facts = weight_paths(tree, examined.closed_over), index(tree.graph)
         nearby = [nested.node, *reversed(facts.ancestors(nested.node.inputs, limit=20))]
-        read = (weights.get(x, ()) for node in nearby for x in variables(node.inputs))
+        read = (
+            weights.get(x, ()) for node in nearby for x in variables(node.inputs) if is_inexact(x)
+        )
         if weight := next((steps for steps in read if len(steps) > 1), None):
             yield f"  near:      {'/'.join(weight)}"
 
@@ -192,9 +202,7 @@ def _unravel(place: int, shape: Sequence[int]) -> tuple[int, ...]:
 def _parts(node: Node, operands: Sequence[Any], place: tuple[int, ...]) -> Iterator[Any]:
     axes = axis_map(node.eqn)
     for position, x in enumerate(operands):
-        if jnp.issubdtype(getattr(x, "dtype", object), jax.dtypes.extended) or not hasattr(
-            x, "dtype"
-        ):
+        if not hasattr(x, "dtype") or jnp.issubdtype(x.dtype, jax.dtypes.extended):
             continue
         uses = axes[position] if axes else ()
         picks = tuple(
@@ -210,57 +218,11 @@ def _parts(node: Node, operands: Sequence[Any], place: tuple[int, ...]) -> Itera
 
 def _summary(part: Any) -> str:
     if part.size <= 4:
-        return (
-            ", ".join(map(str, part.ravel()))
-            if part.ndim == 0
-            else f"[{', '.join(map(str, part.ravel()))}]"
-        )
+        numbers = ", ".join(map(str, part.ravel()))
+        return f"[{numbers}]" if part.ndim else numbers
     if np.iscomplexobj(part):
         return f"{part.size:,} numbers of size up to {abs(part).max()!s}"
     return f"{part.size:,} numbers from {part.min()!s} to {part.max()!s}"
-
-
-def _advice(
-    nested: NestedNode, found: Finding, trap: Trap | None, reached: NestedNode | None
-) -> Iterator[str]:
-    node = nested.node
-    has_infinity = any(np.isinf(x).any() for x in found.operands if can_be_nan(x))
-    if trap:
-        yield from _trap_advice(trap)
-    elif node.op == CALL:
-        yield (
-            f"The plain operations that {title_of(node)!r} stands for give a finite number here. "
-            "Run the function without it."
-        )
-    elif node.op == "shard_map":
-        yield "find_nan does not look inside a shard_map. Try it on one device's part."
-    elif any(isinstance(x, Literal) and not is_finite(x.val) for x in node.inputs):
-        yield "The code writes a number here that is not finite."
-    elif node.op == "gather":
-        yield "An index is out of range, and the lookup fills its place. Check the indices."
-    elif has_infinity and np.isnan(found.value):
-        yield (
-            "An infinity that serves as a mask becomes NaN here, as in a row that is masked "
-            "entirely. Mask with a large finite number, or leave each row one entry."
-        )
-    elif nested.phase == "backward":
-        yield "The operation is part of this line's derivative."
-    elif nested.is_differentiated and reached and reached.phase != "forward":
-        yield (
-            "It gets there through the backward pass. The operation may be part of this line's "
-            "derivative, which JAX prepares in the forward pass."
-        )
-
-
-def _trap_advice(trap: Trap | None) -> list[str]:
-    if not trap:
-        return []
-    return [
-        f"This is the where trap. The where at {short(trap.where.node.source)} discards the "
-        f"number, but the derivative of {short(trap.product.node.source)} is still computed "
-        "there, and zero times NaN or infinity is NaN.",
-        "Make the operand safe too: jnp.where(ok, f(jnp.where(ok, x, 1.0)), other).",
-    ]
 
 
 def _code(node: Node) -> list[str]:

@@ -13,6 +13,7 @@ from jaxgraph._transform.examined import Examined, examine
 
 from .finding import Finding, Located, describe, describe_unreproduced
 from .ranking import MASK, OTHER, Culprit, Ranking
+from .start import Start
 from .stepping import LOOPS
 from .tags import is_finite
 from .tracker import Hit, Tracker
@@ -45,10 +46,13 @@ def _find(examined: Examined) -> Finding | None:
     # The function itself would write to a Ref that it closes over.
     can_run = not any(isinstance(x, jax.Ref) for x in examined.graph._closed_over.values())
     # A compiled function is quick, and what it returns is what the user sees.
-    if can_run and examined.options and all(map(is_finite, examined.run())):
+    outputs: Sequence[int] = range(len(examined.graph.outputs))
+    if can_run and examined.options:
+        outputs = [place for place, x in enumerate(examined.run()) if not is_finite(x)]
+    if not outputs:
         return None
     tree = NodeTree(examined.graph)
-    if located := _locate(tree, examined.arrays):
+    if located := _locate(tree, examined.arrays, outputs):
         return describe(examined, tree, located)
     for place, x in enumerate(examined.run() if can_run else ()):
         if not is_finite(x):
@@ -56,44 +60,43 @@ def _find(examined: Examined) -> Finding | None:
     return None
 
 
-def _locate(tree: NodeTree, arrays: Sequence[Any]) -> Located | None:
-    sources = len(arrays) + len(tree.graph._closed_over)
+def _locate(tree: NodeTree, arrays: Sequence[Any], outputs: Sequence[int]) -> Located | None:
+    start = Start(tree, arrays)
+    sources = len(start.sources)
     count = sources + len(tree.nodes)
     traps = find_traps(tree, most=OTHER // (2 * count + 2) - 1)
-    start = Ranking("origin", range(count), {sources + x.product.number: x for x in traps})
+    widest = Ranking("origin", range(count), {sources + x.product.number: x for x in traps})
     # Without its NaN, a loop on a condition might never end.
     can_heal = all(nested.node.op != "while" for nested in tree.nodes)
-    while hit := Tracker(tree, arrays, start).first_hit():
-        ranking, culprit = _within_loops(tree, arrays, start, hit, sources)
+    while hit := Tracker(start, widest).first_hit(*outputs, moves_start=True):
+        ranking, culprit = _within_loops(start, widest, hit)
         # An infinity may be a mask that only came through beside another fault. Would it alone?
         is_doubtful = can_heal and culprit.is_infinity and hit.tag < MASK
         only = range(culprit.origin, culprit.origin + 1)
         by_index = dataclasses.replace(
             ranking, by="index", origins=only, is_infinity=culprit.is_infinity, heals=is_doubtful
         )
-        tracker = Tracker(tree, arrays, by_index)
+        tracker = Tracker(start, by_index)
         if (last := tracker.first_hit(hit.output)) or not is_doubtful:
             return Located(culprit, ranking.iterations, _rank(last), hit.output, tracker.operands)
         alike = _from_same_line(tree, culprit.origin - sources)
         excused = {culprit.origin, *(sources + nested.number for nested in alike)}
-        start = dataclasses.replace(start, excused=start.excused | excused)
+        widest = dataclasses.replace(widest, excused=widest.excused | excused)
     return None
 
 
-def _within_loops(
-    tree: NodeTree, arrays: Sequence[Any], ranking: Ranking, hit: Hit, sources: int
-) -> tuple[Ranking, Culprit]:
+def _within_loops(start: Start, ranking: Ranking, hit: Hit) -> tuple[Ranking, Culprit]:
     """Narrows a loop down to its first faulty iteration, and then to the first origin in that."""
-    culprit = ranking.culprit(hit.tag)
+    tree, sources, culprit = start.tree, len(start.sources), ranking.culprit(hit.tag)
     while loops := _loops_around(tree, culprit.origin - sources)[len(ranking.iterations) :]:
         first = sources + loops[0].number
         ranking = dataclasses.replace(
             ranking, origins=range(first, first + len([*loops[0].walk()]))
         )
         by_iteration = dataclasses.replace(ranking, by="iteration")
-        iteration = _rank(Tracker(tree, arrays, by_iteration).first_hit(hit.output))
+        iteration = _rank(Tracker(start, by_iteration).first_hit(hit.output))
         ranking = dataclasses.replace(ranking, iterations=(*ranking.iterations, iteration))
-        culprit = ranking.culprit(_rank(Tracker(tree, arrays, ranking).first_hit(hit.output)))
+        culprit = ranking.culprit(_rank(Tracker(start, ranking).first_hit(hit.output)))
     return ranking, culprit
 
 

@@ -92,9 +92,11 @@ class TagRule:
         tags = stamped(result, received, stamp)
         if self.cotangent is None:
             return tags
-        is_caught = (
-            (operands[self.cotangent].value == 0) & (tags < OTHER) & (tags % stamp.traps == 0)
-        )
+        # The zero may have become NaN in an earlier trap, as in the derivative of a quotient.
+        cotangent = operands[self.cotangent]
+        earlier = cotangent.dense()
+        is_masked = (cotangent.value == 0) | ((earlier < OTHER) & (earlier % stamp.traps != 0))
+        is_caught = is_masked & (tags < OTHER) & (tags % stamp.traps == 0)
         return jnp.where(is_caught, tags + stamp.trap, tags)
 
 
@@ -130,6 +132,28 @@ def settled(x: Tagged) -> Tagged:
         return x
     lowest, highest = _range(x.tags).tolist()
     return x._replace(tags=None if lowest == FINITE else lowest if lowest == highest else x.tags)
+
+
+def healed(x: Tagged) -> Tagged:
+    """With a finite number in place of each that comes from an origin that is not asked about."""
+    if x.tags is None or (isinstance(x.tags, int) and x.tags != OTHER):
+        return x
+    if isinstance(x.tags, int):
+        return Tagged(_finite_or_one(x.value))
+    if isinstance(x.tags, jax.core.Tracer):
+        return _without_others(x)
+    return x if _range(x.tags).tolist()[1] < OTHER else settled(_without_others(x))
+
+
+@jax.jit
+def _finite_or_one(x: Any) -> Any:
+    return jnp.where(jnp.isfinite(x), x, 1)
+
+
+@jax.jit
+def _without_others(x: Tagged) -> Tagged:
+    is_other = (tags := x.dense()) == OTHER
+    return Tagged(jnp.where(is_other, 1, x.value), jnp.where(is_other, FINITE, tags))
 
 
 @jax.jit

@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 from jax.extend.core.primitives import get_p, swap_p
 
-from jaxgraph._analysis.tree import NestedNode, NodeTree
+from jaxgraph._analysis.tree import NestedNode
 from jaxgraph._jax.control_flow import with_bodies_run_by
 from jaxgraph._jax.interpreter import Values, rebind
 from jaxgraph._jax.subjaxprs import CALL, carried_inputs
 from jaxgraph._jax.types import Value, as_array, is_ref
 
+from .flood import Flood, drained, filled, flooded
 from .ranking import MASK, OTHER, Ranking
 from .spread import COPIES, FINITE
+from .start import Start
 from .stepping import LOOPS, fresh, is_opened, needed_for, run_plain, steps
-from .tags import Tagged, TagRule, can_be_nan, is_finite, settled, stamped, tagged_result
+from .tags import Tagged, TagRule, can_be_nan, healed, is_finite, settled, stamped, tagged_result
 
 Iterations = tuple[Any, ...]
 """Of the loops around a node. If there are any, its arrays are being traced."""
@@ -30,34 +32,34 @@ class Hit(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, tree: NodeTree, arrays: Sequence[Any], ranking: Ranking) -> None:
-        self._tree, self._ranking = tree, ranking
-        graph = tree.graph
-        self._sources = {**dict(zip(graph.inputs, arrays, strict=True)), **graph._closed_over}
+    def __init__(self, start: Start, ranking: Ranking) -> None:
+        self._start, self._ranking = start, ranking
+        self._tree, self._sources = start.tree, start.sources
         self.operands: list[Any] | None = None
         """Those of the node whose index is asked for, unless it is in a loop."""
 
-    def first_hit(self, only: int | None = None) -> Hit | None:
-        """The lowest tag on any output, or on `only` this one."""
+    def first_hit(self, *wanted: int, moves_start: bool = False) -> Hit | None:
+        """The lowest tag on the outputs at these places. After a run that `moves_start`, others
+        may ask only for some of its outputs."""
         graph = self._tree.graph
-        outputs = dict(enumerate(graph.outputs)) if only is None else {only: graph.outputs[only]}
+        outputs = {place: graph.outputs[place] for place in wanted}
         places = {v: place for place, v in reversed(outputs.items()) if not isinstance(v, Literal)}
-        values = Values(
-            (
-                v,
-                self._entering(
-                    _typed(fresh(x), v), origin, (), is_mask=origin >= len(graph.inputs)
-                ),
-            )
-            for origin, (v, x) in enumerate(self._sources.items())
-        )
+        values = Values(self._start.values)
+        for origin, (v, x) in enumerate(self._sources.items()):
+            is_mask = origin >= len(graph.inputs)
+            values.write([v], [self._entering(_typed(fresh(x), v), origin, (), is_mask=is_mask)])
         hits = [Hit(values[v].lowest(), places[v]) for v in self._sources if v in places]
         best = min(hits, default=Hit(int(FINITE), 0))
-        body = needed_for(self._tree.top, list(places))
+        rest = [x for x in self._tree.top if x.number >= self._start.number]
+        body = needed_for(rest, list(places))
         tagged = [v for v in self._sources if values[v].tags is not None]
         for nested in steps(body, values, partial(self._run_node, ())):
             results = nested.node.outputs
-            tagged += [v for v in results if values[v].tags is not None]
+            if faulty := [v for v in results if values[v].tags is not None]:
+                tagged = [v for v in tagged if values[v] is not None]
+                if moves_start and not tagged and best.tag == FINITE:
+                    self._start.move_to(nested, values)
+                tagged += faulty
             if hits := [Hit(values[v].lowest(), places[v]) for v in results if v in places]:
                 best = min(best, *hits, key=lambda hit: hit.tag)
                 tagged = [v for v in tagged if values[v] is not None]
@@ -78,10 +80,14 @@ class Tracker:
 
     def _run_node(
         self, iterations: Iterations, nested: NestedNode, given: list[Any]
-    ) -> list[Tagged]:
+    ) -> Sequence[Tagged | Flood]:
         node = nested.node
         if not (is_opened(nested) or node.op in (*LOOPS, CALL)):
-            return self._operation(nested, iterations, given)
+            trap = self._ranking.traps.get(self._origin(nested))
+            if floods := flooded(node, given, trap and trap.cotangent):
+                return floods
+            results = self._operation(nested, iterations, list(map(filled, given)))
+            return results if iterations else list(map(drained, results, node.outputs))
         operands = self._all_tagged(nested, iterations, node.inputs, given)
         if node.op == CALL:
             return self._call(nested, iterations, operands)
@@ -170,8 +176,8 @@ class Tracker:
     ) -> list[Tagged]:
         """Literals and a body's constants count as written by the node."""
         return [
-            x
-            if isinstance(x, Tagged)
+            filled(x)
+            if isinstance(x, Tagged | Flood)
             else self._entering(_typed(x, v), self._origin(nested), iterations, is_mask=True)
             for v, x in zip(values, given, strict=True)
         ]
@@ -194,15 +200,7 @@ class Tracker:
         return self._healed(found if iterations else settled(found))
 
     def _healed(self, x: Tagged) -> Tagged:
-        if (
-            not self._ranking.heals
-            or x.tags is None
-            or (isinstance(x.tags, int) and x.tags != OTHER)
-        ):
-            return x
-        is_other = (tags := x.dense()) == OTHER
-        healed = Tagged(jnp.where(is_other, 1, x.value), jnp.where(is_other, FINITE, tags))
-        return healed if isinstance(tags, jax.core.Tracer) else settled(healed)
+        return healed(x) if self._ranking.heals else x
 
     def _origin(self, nested: NestedNode) -> int:
         return len(self._sources) + nested.number

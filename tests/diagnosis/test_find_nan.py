@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxgraph as jg
 from jaxgraph import partition
+from jaxgraph._find_nan import tracker
 from tests.programs import PROGRAMS
 
 X = np.array([4.0, 0.0, -1.0, -9.0], np.float32)
@@ -140,6 +141,58 @@ def test_the_where_trap(wrap, unsafe):
     assert "jnp.where(ok, f(jnp.where(ok, x, 1.0)), other)" in text
 
 
+def test_the_where_trap_in_a_quotient():
+    def sinc(x):
+        y = jnp.sin(x) / x  # fault
+        return jnp.where(x != 0, y, 1).sum()
+
+    assert "where trap" in str(found_in(jax.grad(sinc), X, index=(1,)))
+
+
+def test_the_norm_of_zeros_has_its_cure():
+    def norms(x):
+        return jnp.linalg.norm(x[:, None], axis=1).sum()  # fault
+
+    assert "under the root" in str(found_in(jax.grad(norms), X, index=(1,)))
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The operations that searches run."""
+    ops, run_plain = [], tracker.run_plain
+    monkeypatch.setattr(tracker, "run_plain", lambda *x: ops.append(x[0].node.op) or run_plain(*x))
+    return ops
+
+
+def test_what_comes_before_the_fault_runs_once(ran):
+    def fn(x, w):
+        masked = jnp.where(x > 0, jnp.log(x), 0)
+        kept = jnp.tanh(w @ masked)
+        return kept, kept[:4] + jnp.sqrt(x + 2)  # fault
+
+    found_in(fn, X, np.ones((16, 4), np.float32), index=(3,), output="output[1]")
+    assert (ran.count("log"), ran.count("tanh"), ran.count("sqrt")) == (1, 1, 2)
+
+
+def test_arrays_that_are_all_nan_are_not_computed_and_can_still_be_masked(ran):
+    def fn(x):
+        flood = jnp.tanh(x * jnp.log(x).sum()).reshape(2, 2) @ np.eye(2, dtype=np.float32)
+        masked = jnp.where(flood > 0, flood, 1).ravel() + flood.ravel() ** 0
+        later = jnp.sqrt(x + 2)  # fault
+        return masked + jnp.concatenate([flood[0], later])[2:]
+
+    found_in(fn, X[[0, 0, 2, 3]], op="sqrt", index=(3,))
+    assert "log" in ran and not {"tanh", "dot_general"} & set(ran)
+
+
+def test_an_earlier_fault_is_not_lost_in_a_later_flood():
+    def fn(x):
+        early = jnp.sqrt(x + 2)  # fault
+        return (early + jnp.arccos(x).sum()) * 2
+
+    found_in(fn, X, op="sqrt", index=(3,))
+
+
 def test_a_backward_fault_names_the_forward_line_and_its_row():
     def loss(x):
         def layer(h, row):
@@ -176,12 +229,14 @@ def test_engine_regions():
     assert "that 'wrong' stands for" in str(found_in(jg.optimize_for(fn, wrong), abs(X)))
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_what_came_in_is_named_by_its_path():
     params = {"masked": X * np.nan, "w": np.array([[1, 2], [np.nan, 4]], np.float32)}
     found = jg.find_nan(lambda p, *, x: jnp.nansum(p["masked"]) + x @ p["w"], params, x=X[:2])
     assert (found.argument, found.index, found.node.op) == ("args[0]['w']", (1, 0), "dot_general")
     assert jg.find_nan(lambda x: x[:2] @ params["w"], X).argument == "params['w']"
     assert jg.find_nan(lambda x: x, np.inf).node is None
+    assert "1e+300 at index (0,)" in str(jg.find_nan(lambda x: x + 1, np.array([1e300])))
     assert "is a constant" in str(jg.find_nan(lambda: np.nan))
     assert "out of range" in str(jg.find_nan(lambda x: jnp.take(x, jnp.array([1, 7])), X))
 
