@@ -43,9 +43,18 @@ def _per_window(eqn: JaxprEqn) -> Any:
 
 
 def _multiply_adds(eqn: JaxprEqn) -> Any:
-    # The gradient of a strided convolution spreads its input out with zeros, which are not work.
-    spread = math.prod(eqn.params.get("lhs_dilation", ()))
-    return 2 * size_of(eqn.outvars[0]) * terms_per_result(eqn) // spread
+    return 2 * size_of(eqn.outvars[0]) * terms_per_result(eqn)
+
+
+def _convolution_flops(eqn: JaxprEqn) -> Any:
+    """A transposed convolution, such as a gradient, puts zeros between and around the numbers of
+    its input. Those are not work: each number meets each weight at most once."""
+    numbers, spread = eqn.params["dimension_numbers"], math.prod(eqn.params["lhs_dilation"])
+    places = math.prod(shape_of(eqn.outvars[0])[axis] for axis in numbers.out_spec[2:])
+    filled = math.prod(shape_of(eqn.invars[0])[axis] for axis in numbers.lhs_spec[2:])
+    if isinstance(places, int) and isinstance(filled, int) and filled * spread < places:
+        return _multiply_adds(eqn) * filled // places
+    return _multiply_adds(eqn) // spread
 
 
 class Traits(NamedTuple):
@@ -135,7 +144,7 @@ TABLE: dict[str, Traits] = {
         per_axis=_WINDOWS,
     ),
     **_group("dot_general", axes.matmul, _multiply_adds, "contraction"),
-    **_group(CONVOLUTION, axes.convolution, _multiply_adds, "contraction"),
+    **_group(CONVOLUTION, axes.convolution, _convolution_flops, "contraction"),
 }
 _OPAQUE = Traits()
 
