@@ -83,11 +83,16 @@ def _owners(stacks: Stacks, weights: Mapping[Var, Steps]) -> dict[NestedNode, St
             arrays[stacks[nested][0].site][path[0]].add(path)
     models = {site: max(found, key=lambda x: len(found[x])) for site, found in arrays.items()}
     return {
-        nested: path[:-1]
+        nested: _without_streams(path[:-1])
         for nested, paths in reads.items()
         for path in paths
         if path[0] == models[stacks[nested][0].site]
     }
+
+
+def _without_streams(path: Steps) -> Steps:
+    """An nnx dropout layer reads the key in its `rngs`, which is no module."""
+    return path[: path.index("rngs", 1)] if "rngs" in path[1:] else path
 
 
 def _backward_owners(

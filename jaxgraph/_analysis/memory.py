@@ -74,6 +74,10 @@ class Peak(NamedTuple):
     bytes: int
     values: list[tuple[Node, int]]
     """The nodes whose results or scratch are alive then, with the bytes of each, largest first."""
+    node: Node | None = None
+    """The one that runs then."""
+    arrays: Sequence[tuple[Var, int]] = ()
+    """Those results, one by one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,11 +209,14 @@ def peak(graph: Graph, device: DeviceModel | str) -> Peak:
     if not usage.size:
         return Peak(0, [])
     moment, held = int(usage.argmax()), defaultdict[Node, int](int)
+    arrays = []
     for value, (start, stop) in spans.items():
         held[buffers.owners[start]] += buffers.sizes[value] * (start <= moment <= stop)
+        arrays += [(buffers.values[value], buffers.sizes[value])] * (start <= moment <= stop)
     held[buffers.owners[moment]] += buffers.instructions[moment].kernel.scratch
     ranked = sorted(held.items(), key=lambda pair: -pair[1])
-    return Peak(int(usage[moment]), [pair for pair in ranked if pair[1]])
+    values = [pair for pair in ranked if pair[1]]
+    return Peak(int(usage[moment]), values, buffers.owners[moment], arrays)
 
 
 _stored: WeakKeyDictionary[Index, frozenset[Node]] = WeakKeyDictionary()

@@ -44,16 +44,17 @@ class NestedNode:
         """The loops, branches and calls around it, outermost first."""
         return [*self.parent.enclosing(), self.parent] if self.parent else []
 
-    def maker_of(self, result: Value) -> NestedNode:
-        """The innermost node behind one of its results."""
+    def maker_of(self, result: Value, *, or_reader: bool = False) -> NestedNode:
+        """The innermost node behind one of its results. A loop stacks its own state itself, and
+        `or_reader` then gives the first node that reads it."""
         if not self.bodies:
             return self
         graph, body = self.bodies[-1], self.children[-1]
         inner = graph.outputs[self.node.outputs.index(result)]
         if producer := index(graph).producer(inner):
-            return next(x for x in body if x.node is producer).maker_of(inner)
-        # A loop stacks its own state, for the first node that reads it.
-        return next((x for x in body if any(v is inner for v in x.node.inputs)), self)
+            return next(x for x in body if x.node is producer).maker_of(inner, or_reader=or_reader)
+        readers = (x for x in body if any(v is inner for v in x.node.inputs))
+        return next(readers, self) if or_reader else self
 
     def flows(self) -> Iterator[tuple[Value, Var]]:
         """Each operand, with an input of a body that it feeds."""

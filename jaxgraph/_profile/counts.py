@@ -62,7 +62,7 @@ def saved_bytes(tree: NodeTree) -> Counter[NestedNode]:
                 continue
             seen.add(value)
             if is_stored(facts, node):
-                saved[by_node[node].maker_of(value)] += byte_size(value)
+                saved[by_node[node].maker_of(value, or_reader=True)] += byte_size(value)
             else:
                 pending += variables(node.inputs)
     return saved

@@ -1,5 +1,6 @@
 """`profile`, and the profile that it returns."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -19,7 +20,7 @@ from jaxgraph._primitives import TABLE, flops
 from jaxgraph._transform.examined import Examined, examine
 
 from .counts import moved_bytes, saved_bytes
-from .peak import HeldAtPeak, bytes_at_peak, describe_memory, held_at_peak
+from .peak import Alive, HeldAtPeak, alive_at_peak, describe_memory, held_at_peak
 from .rows import Costs, ProfileRow, outline, rows_of
 from .runs import Runs, count_runs
 from .show import ProfileView
@@ -59,17 +60,9 @@ class Profile:
             unplaced = {"(kernels not placed)": times.unplaced, "(between kernels)": times.idle}
             rows += [((x,), ProfileRow(x, "", 0, 0, 0, t, "")) for x, t in unplaced.items() if t]
         self.rows = [row for _, row in rows]
-        estimate, at_peak = bytes_at_peak(tree, platform)
-        self.peak = held_at_peak(at_peak, self._paths)
-
-        heats = {
-            "memory": Heat(at_peak, sum(at_peak.values()), in_bytes, "memory at the peak"),
-            "flops": Heat(work, sum(work.values()), in_flops, "FLOPs"),
-        }
-        if times:
-            whole = sum(row.seconds or 0 for row in self.rows)
-            heats = {"time": Heat(times.nodes, whole, in_seconds, "time"), **heats}
-        self._heats: Mapping[str, Heat] = heats
+        alive = alive_at_peak(tree, platform)
+        self.peak = held_at_peak(alive, self._paths)
+        self._heats: Mapping[str, Heat] = dict(_heats(times, alive, work))
         in_tree = (((*["update"] * (row.phase == "update"), *steps), row) for steps, row in rows)
         how = (
             f"measured on the {platform.upper()}"
@@ -79,11 +72,12 @@ class Profile:
         arrays = examined.arrays if times else []
         is_sharded = any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in arrays)
         compiled = times.temporary_bytes if times else None
+        donated = examined.options.donated if examined.options else ()
         self._view = ProfileView(
             f"Profile of {name}, {how}",
             outline("", in_tree),
             times is not None,
-            cache(partial(describe_memory, tree.graph, estimate, platform, compiled, is_sharded)),
+            cache(partial(describe_memory, tree.graph, donated, platform, compiled, is_sharded)),
             self.peak,
             list(_notes(tree, runs, times)),
         )
@@ -115,6 +109,19 @@ def _check_shapes(tree: NodeTree) -> None:
             f"jg.profile at {short(current_line())} cannot count the work on an argument of "
             "symbolic shape. Give a ShapeDtypeStruct with the sizes that you mean to run."
         )
+
+
+def _heats(
+    times: Times | None, alive: Iterable[Alive], work: Mapping[NestedNode, int]
+) -> Iterator[tuple[str, Heat]]:
+    if times:
+        whole = sum(times.nodes.values()) + times.unplaced + times.idle
+        yield "time", Heat(times.nodes, whole, in_seconds, "time")
+    held: Counter[NestedNode] = Counter()
+    for value in alive:
+        held[value.maker] += value.bytes
+    yield "memory", Heat(held, held.total(), in_bytes, "memory at the peak")
+    yield "flops", Heat(work, sum(work.values()), in_flops, "FLOPs")
 
 
 def _notes(tree: NodeTree, runs: Runs, times: Times | None) -> Iterator[str]:

@@ -79,7 +79,8 @@ class ProfileView:
         parts = [
             f"<b>{markup(printable(self.title))}</b>",
             f'<div style="{_TABLE}">{table}</div><br>',
-            html_table(self.memory(), _PEAK_HEADER, self._peak_rows()),
+            *(f"<div>{markup(line)}</div>" for line in self.memory().splitlines()),
+            html_table("", _PEAK_HEADER, self._peak_rows()),
             *(f"<p>{markup(printable(note))}</p>" for note in self.notes),
         ]
         return html_block("".join(parts))

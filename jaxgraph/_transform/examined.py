@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ def examine(
     def on_copies(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arguments = jax.tree.unflatten(structure, leaves)
-        result = fn(*arguments[0], **arguments[1])
+        result = _copy_of_module(fn)(*arguments[0], **arguments[1])
         given, after = set(map(id, leaves)), jax.tree.leaves_with_path(arguments)
         new = {argument_name(path): x for path, x in after if is_array(x) and id(x) not in given}
         new |= {argument_name(path): x[...] for path, x in after if reads_refs and _is_ref(x)}
@@ -108,6 +109,16 @@ def examine(
     own = {v: copy_of(x) if isinstance(x, jax.Ref) else x for v, x in graph._closed_over.items()}
     arrays = recording.templates[0].arrays_of((args, kwargs))
     return Examined(dataclasses.replace(graph, _closed_over=own), options, arrays, names, on_copies)
+
+
+def _copy_of_module(fn: Any) -> Any:
+    """A module that is the function, or whose method is, may change its state, as nnx's do."""
+    if inspect.ismethod(fn):
+        return types.MethodType(fn.__func__, _copy_of_module(fn.__self__))
+    if not hasattr(fn, "__dict__") or inspect.isclass(fn):
+        return fn
+    leaves, structure = jax.tree.flatten(fn)
+    return jax.tree.unflatten(structure, leaves) if any(map(is_array, leaves)) else fn
 
 
 def _is_ref(leaf: Any) -> bool:

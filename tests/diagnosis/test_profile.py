@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxgraph as jg
 from benchmarks import decoder
+from jaxgraph._display import in_bytes
 from jaxgraph._profile import timeline
 from jaxgraph._profile.hlo import HloModule, mark
 from tests.programs import PROGRAMS
@@ -84,6 +85,22 @@ def test_a_step_that_updates_nnx_modules_in_place_leaves_them_alone():
     assert optimizer.step[...] == 0 and (model.head.kernel[...] == 1).all()
 
 
+def test_an_nnx_module_with_state_can_be_the_function():
+    from flax import nnx
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.norm, self.drop = nnx.BatchNorm(N, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, x):
+            return self.drop(self.norm(x))
+
+    model = Net(nnx.Rngs(0))
+    for fn in (model, model.__call__):
+        assert {row.name for row in jg.profile(fn, SHAPE).rows} == {"norm", "drop"}
+    assert not model.norm.mean[...].any() and model.drop.rngs.count[...] == 0
+
+
 def test_plain_code_is_named_by_function_and_line():
     def dense(x):
         return x @ x
@@ -123,6 +140,31 @@ def test_flops_of_a_decoder_and_of_strided_convolutions():
 
     shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((1, 8, 16, 16), (4, 8, 3, 3)))
     assert total(jg.profile(jax.grad(convolved, (0, 1)), *shapes)) == 2 * 2 * 4 * 8 * 8 * 72
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_zeros_of_a_transposed_convolution_are_not_counted(stride):
+    x, w = (jax.ShapeDtypeStruct(x, np.float32) for x in ((1, 7, 7, 8), (3, 3, 8, 4)))
+    up = partial(lax.conv_transpose, strides=(stride, stride), padding="VALID")
+    assert total(jg.profile(up, x, w)) == 2 * 7 * 7 * 3 * 3 * 8 * 4
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+def test_the_peak_names_the_values_inside_loops_and_checkpoints(wrap):
+    def layer(h, w):
+        with jax.named_scope("wide"):
+            wide = jnp.tanh(h @ w)
+        return wide @ w.T, None
+
+    def step(ws, h):
+        return ws - jax.grad(lambda ws: lax.scan(wrap(layer), h, ws)[0].sum())(ws)
+
+    ws, h = (jax.ShapeDtypeStruct(x, np.float32) for x in ((3, 8, 512), (256, 8)))
+    profile = jg.profile(step, ws, h)
+    assert any(x.name == "wide" and "256,512]" in x.type for x in profile.peak[:2])
+    assert f"an estimated {in_bytes(sum(x.bytes for x in profile.peak))}." in str(profile)
+    assert "48.0 KiB of results" in str(profile)
+    assert "0 B more for results" in str(jg.profile(jax.jit(step, donate_argnums=0), ws, h))
 
 
 def test_loops_count_their_iterations():
