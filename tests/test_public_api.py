@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -50,6 +51,11 @@ def public_api():
     trainer = sparse.Trainer(lambda table: table[jnp.array([0])].sum(), optax.sgd(1.0))
     yield from members("Trainer.report()", type(trainer.report(trainer.init(jnp.ones((4, 2))))))
     yield from members("draw()", type(jg.draw(jg.trace(jnp.sin, 1.0))))
+    profile = jg.profile(lambda x: (x @ x).sum(), jax.ShapeDtypeStruct((2, 2), jnp.float32))
+    yield from members("profile()", type(profile))
+    yield from members("profile().rows[]", type(profile.rows[0]))
+    yield from members("profile().peak[]", type(profile.peak[0]))
+    yield from members("find_nan()", type(jg.find_nan(jnp.log, -1.0)))
 
 
 def pinned():
