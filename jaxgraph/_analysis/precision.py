@@ -14,7 +14,6 @@ from jaxgraph._jax.types import Value, aval_of, is_ref, variables
 
 _STEPS_AND_WAVES = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")
 _WAVES_IF_COMPLEX = ("exp", "exp2", "expm1", "pow", "sinh", "cosh", "tanh", "logistic")
-_CONVERSIONS = ("convert_element_type", "bitcast_convert_type")
 
 
 def is_exempt(node: Node) -> bool:
@@ -114,7 +113,8 @@ def _results_line_up(eqn: JaxprEqn, bodies: Sequence[Jaxpr]) -> bool:
 
 def _is_sensitive(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    if name in _CONVERSIONS:
+    # A bitcast is no index: JAX reads signs that way, and splits numbers to differentiate erfc.
+    if name == "convert_element_type":
         return _is_inexact(eqn.invars[0]) and _is_of_kind(eqn.outvars[0], jnp.integer)
     if name in _WAVES_IF_COMPLEX:
         return _is_of_kind(eqn.outvars[0], jnp.complexfloating)

@@ -41,6 +41,7 @@ PASSES = {
     "place": lambda: passes.place(dict(zip(["body", "head"], jax.devices(), strict=False))),
     "attention": lambda: partition.split("attention", block_size=4),
     "blockwise": lambda: passes.blockwise(block_size=4),
+    "mixed_precision": passes.mixed_precision,
     **{
         name: functools.partial(partition.split, name)
         for name in ("channels_last", "bfloat16", "openvino", "auto")
@@ -51,6 +52,7 @@ TAKEN = {
     *itertools.product(["openvino", "auto"], ["channels_last", "bfloat16"]),
     *itertools.permutations(["openvino", "auto"]),
 }
+ROUNDING = {"bfloat16", "mixed_precision"}
 RESULTS = {}
 
 
@@ -60,7 +62,9 @@ def fired(graph):
     ops = {eqn.primitive.name for eqn in eqns}
     calls = {str(eqn.params["name"]).partition("_")[0] for eqn in eqns if "name" in eqn.params}
     layouts = {e.params["dimension_numbers"].lhs_spec for e in eqns if "padding" in e.params}
+    matmuls = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
     shows = {
+        "mixed_precision": any(eqn.outvars[0].aval.dtype == "bfloat16" for eqn in matmuls),
         "rewrite": "tanh" not in ops,
         "rematerialize": "recompute" in calls,
         "place": "stage" in calls,
@@ -104,12 +108,15 @@ def test_both_fire_or_a_note_says_why_not(first, second):
     if (first, second) in TAKEN:
         assert both - fired(graph) == {second}
         assert f"List {second!r} before {first!r}" in graph.report()
+    elif both == ROUNDING:  # The first leaves no float32 matmul for the second.
+        assert both & fired(graph) == {first}
+        assert ("Run this pass first" if first == "bfloat16" else "not float32") in graph.report()
     else:
         assert both <= fired(graph), graph.report()
     # Most pairs give one program in either order.
     if (program := str(graph.jaxpr)) not in RESULTS:
         RESULTS[program] = value_and_gradient(fast, "place" in both)
-    jg.verify(expected, lambda: RESULTS[program], rtol=3e-2 if "bfloat16" in both else None)
+    jg.verify(expected, lambda: RESULTS[program], rtol=3e-2 if both & ROUNDING else None)
 
 
 def test_all_of_them_in_the_worst_order():

@@ -1,6 +1,7 @@
 """What becomes bfloat16, what stays float32, and that gradients stay close."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,7 @@ def test_matmuls_are_bfloat16_and_statistics_are_not(name, whole):
     fast = mixed(plain) if whole else jax.value_and_grad(mixed(loss), (0, 1))
     eqns = eqns_of(fast, W, X)
     assert types(eqns, "dot_general", "conv_general_dilated") == {"bfloat16"}
-    assert types(eqns, "exp", "rsqrt", "log", *["reduce_sum"] * whole) <= {"float32"}
+    assert types(eqns, "exp", "rsqrt", "log", "reduce_sum") <= {"float32"}
     check_close(plain, fast, W, X, tolerance=0.1 if name == "convolution" else 0.04)
 
 
@@ -208,3 +209,96 @@ def test_a_bad_precision():
         jg.GraphError, match=r"precision.py:\d+ cannot use precision='bfloat16'.*'bf16'"
     ):
         jg.optimize(jnp.sin, precision="bfloat16")
+
+
+def decayed(c, w):
+    return 0.999 * c + 0.001 * (X @ w)
+
+
+def scanned(body, length):
+    return lambda w: lax.scan(lambda c, _: (body(c, w), None), X, length=length)[0] @ W
+
+
+def unrolled(body, length):
+    def run(w):
+        y = X
+        for _ in range(length):
+            y = body(y, w)
+        return (y @ jnp.eye(16)) * 0 + 100 * (y - X)
+
+    return run
+
+
+def squashed(w):
+    action = jnp.tanh(2 * X @ w)
+    return action @ w - jnp.log(1 - action**2 + 1e-4)
+
+
+def attended(w):
+    memory = X @ w
+    return lax.scan(lambda c, _: (c + memory @ W, None), X, length=1000)[0]
+
+
+# Each is off by a tenth or more if all that lies between its matmuls is rounded.
+FRAGILE = {
+    "decay": scanned(decayed, 500),
+    "decay_in_checkpoint": scanned(jax.checkpoint(decayed), 500),
+    "clipped_state": scanned(lambda c, w: jnp.clip(c, -9, 9) * 1.0 + 0.001 * jnp.sin(X) @ w, 500),
+    "euler_steps": unrolled(lambda y, w: y + 1e-3 * jnp.tanh(y @ w) / 2, 4),
+    "logarithm_of_a_gate": squashed,
+    "repeated_rows": lambda w: (X @ w)[np.zeros(2000, int)] @ W,
+    "invariant_of_a_scan": attended,
+}
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["step", "loss"])
+@pytest.mark.parametrize("name", FRAGILE)
+def test_what_bfloat16_would_break_is_not_rounded(name, whole):
+    def loss(w):
+        return (FRAGILE[name](w) ** 2).mean()
+
+    plain = jax.value_and_grad(loss)
+    fast = mixed(plain) if whole else jax.value_and_grad(mixed(loss))
+    assert types(eqns_of(fast, W), "dot_general") == {"bfloat16"}
+    check_close(plain, fast, W, tolerance=0.02)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["step", "loss"])
+def test_a_python_loop_sums_in_float32_forward_and_backward(whole):
+    def loss(w):
+        h = X @ w
+        return (sum(jnp.tanh(h) @ w for _ in range(12)) @ w).sum()
+
+    eqns = eqns_of(mixed(jax.grad(loss)) if whole else jax.grad(mixed(loss)), W)
+    sums = [e.outvars[0].aval for e in eqns if e.primitive.name in ("add", "add_any")]
+    wide = [x for x in sums if x.shape == X.shape and x.dtype == "float32"]
+    assert len(wide) >= 2 * 11
+
+
+def test_a_gelu_and_a_residual_stream_are_no_accumulations():
+    eqns = eqns_of(mixed(lambda w, h: (h := h @ w + 1, h + jax.nn.gelu(h @ w) @ w)[1] @ w), W, X)
+    assert types(eqns, "add", "mul", "tanh") == {"bfloat16"}
+
+
+@pytest.mark.parametrize("how", ["annotate", "argument", "loss"])
+def test_a_float32_loop_saves_float32(how):
+    def body(c, w):
+        if how == "loss":
+            return c + 0.1 * c * c * w[0]
+        return jnp.tanh(jnp.dot(c, w, precision="highest" if how == "argument" else None))
+
+    def loss(w):
+        h = X @ w
+        with jg.annotate(precision="f32") if how == "annotate" else jax.named_scope("loop"):
+            return lax.scan(lambda c, _: (body(c, w), None), h, length=3)[0].sum()
+
+    graph = mixed(jax.grad(loss)).graph(W)
+    assert "runs 2 matmuls" in notes(graph)
+    saved = [x for node in graph.nodes if node.op == "scan" for x in node.outputs]
+    assert {x.aval.dtype.name for x in saved} == {"float32"}
+
+
+@pytest.mark.parametrize("use", [partial(jax.nn.gelu, approximate=False), partial(jnp.copysign, 1)])
+def test_reading_bits_is_no_reason_for_float32(use):
+    eqns = eqns_of(mixed(jax.grad(lambda w: (use(X @ w) @ w).sum())), W)
+    assert types(eqns, "dot_general") == {"bfloat16"}

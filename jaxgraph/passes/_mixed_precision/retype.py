@@ -16,20 +16,21 @@ from jaxgraph._analysis.precision import is_exempt
 from jaxgraph._core import Graph, Node
 from jaxgraph._jax.equations import at_source_of, replay, rewire
 from jaxgraph._jax.interpreter import Hook, Values, rebind
-from jaxgraph._jax.subjaxprs import carried_inputs, primal_of, with_bodies
-from jaxgraph._jax.types import Value, conform, dtype_of, is_ref, shape_of
-from jaxgraph._primitives import LOOKUPS, MOVES, multiplies
+from jaxgraph._jax.subjaxprs import carried_inputs, primal_of, scan_counts, with_bodies
+from jaxgraph._jax.types import Value, conform, dtype_of, is_ref, shape_of, size_of
+from jaxgraph._primitives import CONTRACTIONS, ELEMENTWISE, LOOKUPS, MOVES, multiplies
 from jaxgraph.passes._blocks.mapped import mapped
 from jaxgraph.passes._remat.steps.phases import holds_backward_pass, needs_cotangents
 
+from .accumulations import MANY_TERMS, SUMS, operand_slots
 from .zones import Zones, has_statistics, is_float32
 
 _HALF = jnp.dtype(jnp.bfloat16)
-_SUMS = {"add", "add_any", "sub", "neg"}
+_DIFFERENCES = {"add_any", "sub", "one_minus_square"}
 _COPIES = MOVES | LOOKUPS
 # A gradient compares their result with their operands, so rounding must not come in between.
 _SELECTIONS = {"max", "min", "clamp", "reduce_window_max", "reduce_window_min"}
-_TOLERANT = {*_SUMS, *_COPIES, *_SELECTIONS, "dynamic_update_slice", "select_n"}
+_TOLERANT = {*SUMS, *_COPIES, *_SELECTIONS, "dynamic_update_slice", "select_n"}
 _TOLERANT |= {
     "abs",
     "div",
@@ -54,15 +55,13 @@ class Grade(enum.IntEnum):
     """An activation that is still float32."""
     HALF = enum.auto()
     """An activation in bfloat16."""
-    CARRIED = enum.auto()
-    """A loop's state. What is added to it is added in float32."""
     STATISTIC = enum.auto()
     """Whatever uses it does so in float32."""
     LOSS = enum.auto()
     """No matmul of the forward pass comes after it."""
 
 
-class _Body(NamedTuple):
+class _GradedBody(NamedTuple):
     jaxpr: ClosedJaxpr
     grades: list[Grade]
 
@@ -88,12 +87,18 @@ class Retyper:
         if node in self._zones.bodies and not any(map(is_ref, node.inputs)):
             return self._with_bodies(graph, node, operands)
         grade = self._grade_of_results(node)
+        if grade is Grade.HALF and not self._zones.is_step and _is_fanned_out(graph, node):
+            grade = Grade.WIDE
         self._grades |= dict.fromkeys(filter(is_float32, node.outputs), grade)
-        if grade is Grade.HALF and primal_of(node.eqn):  # Its derivative rule is for float32.
+        # A derivative rule is for float32, and a difference would magnify its operands' rounding.
+        may_cancel = node.op in _DIFFERENCES and Grade.WIDE in map(self._grade, node.inputs)
+        if grade is Grade.HALF and (primal_of(node.eqn) or may_cancel):
             results = rebind(node, self._widened(node, operands))
             return [self._half(node, v, x) for v, x in zip(node.outputs, results, strict=True)]
         if grade is not Grade.HALF and node not in self._zones.rounded:
             return rebind(node, self._widened(node, operands))
+        if node.op in ELEMENTWISE and not self._zones.is_step:
+            operands = _broadcast(graph, node, operands)
         halves = [self._half(node, v, x) for v, x in zip(node.inputs, operands, strict=True)]
         if node not in self._zones.rounded:
             return halves if node.op == "convert_element_type" else rebind(node, halves)
@@ -113,23 +118,25 @@ class Retyper:
             return Grade.GIVEN if node in zones.optimizer else min(top, Grade.WIDE)
         if is_exempt(node) or node in zones.needs.nodes:
             return Grade.STATISTIC
+        if node.op in CONTRACTIONS and not is_late and self._ends_model(node, node.outputs[0]):
+            return Grade.LOSS
         if top is Grade.LOSS:
             return Grade.WIDE if is_late else top
-        if top is Grade.GIVEN or has_statistics(node):
+        if top is Grade.GIVEN or has_statistics(node) or node in zones.before_logarithms:
             return top if top is Grade.GIVEN else Grade.STATISTIC
         if top is Grade.STATISTIC:
             return top if set(grades) <= {Grade.GIVEN, top} else Grade.WIDE
         if node.op in _COPIES and len(floats) == 1:
             return top
-        if top is Grade.CARRIED and node.op in _SUMS:
-            return top
+        if node in zones.accumulations:
+            return Grade.WIDE
         is_tolerant = node.op in _TOLERANT or (primal_of(node.eqn) and not multiplies(node.eqn))
         is_allowed = node in zones.before_matmuls.nodes and node not in zones.before_statistics
         if node.op in _SELECTIONS or primal_of(node.eqn):
             is_allowed &= all(self._grade(x) is Grade.HALF or _is_exact_in_half(x) for x in floats)
         # A gradient is soon used up, so only the forward pass gains by rounding an activation.
         is_gain = Grade.HALF in grades or not (
-            is_late or (node.op in _SUMS and min(grades) > Grade.GIVEN)
+            is_late or (node.op in SUMS and min(grades) > Grade.GIVEN)
         )
         return Grade.HALF if is_tolerant and is_allowed and is_gain else Grade.WIDE
 
@@ -159,7 +166,7 @@ class Retyper:
     def _with_bodies(self, graph: Graph, node: Node, operands: list[Any]) -> Sequence[Any]:
         """What a loop carries, and what a branch gives, keep their types."""
         bodies = self._zones.bodies[node]
-        slots = _operand_slots(node, bodies)
+        slots = operand_slots(node, bodies)
         grades = list(map(self._grade, node.inputs))
         carried = [
             slot
@@ -167,15 +174,22 @@ class Retyper:
             if value in carried_inputs(node.eqn, bodies[-1].jaxpr.jaxpr)
         ]
         is_whole_step = holds_backward_pass(node) and not needs_cotangents(node)
+        is_in_model = needs_cotangents(node) or node in self._zones.before_forward_matmuls.nodes
+        state = Grade.WIDE if is_in_model else Grade.LOSS
         for slot in carried:
             operands[slot] = _as_it_was(operands[slot], node.inputs[slot])
             is_state = is_float32(node.inputs[slot]) and not is_whole_step
-            grades[slot] = Grade.CARRIED if is_state else min(grades[slot], Grade.WIDE)
+            grades[slot] = state if is_state else min(grades[slot], Grade.WIDE)
+        # Differentiated afterwards, a scan sums the cotangent of an invariant over all its steps.
+        for slot in range(scan_counts(node.eqn)[0] if node.op == "scan" else 0):
+            if grades[slot] is Grade.HALF and not self._zones.is_step:
+                operands[slot] = _as_it_was(operands[slot], node.inputs[slot])
+                grades[slot] = Grade.WIDE
         fixed = len(node.outputs) if node.op == "cond" else len(carried)
         saved = [self._is_saved_activation(graph, node, value) for value in node.outputs]
         shards = mapped(node) if node.op == "shard_map" else None
 
-        def retyped(body: Graph, places: list[int]) -> _Body:
+        def retyped(body: Graph, places: list[int]) -> _GradedBody:
             self._grades |= {x: grades[slot] for x, slot in zip(body.inputs, places, strict=True)}
             types = [
                 x.aval.update(dtype=_HALF, weak_type=False)
@@ -193,14 +207,14 @@ class Retyper:
         ends = [body.grades for body in new if len(body.grades) == len(results)]
         for place, value in enumerate(node.outputs):
             grade = max(its[place] for its in ends[-1 if node.op == "while" else 0 :])
-            is_end = grade in (Grade.WIDE, Grade.CARRIED) and self._ends_model(node, value)
+            is_end = grade is Grade.WIDE and self._ends_model(node, value)
             if is_float32(value):
                 self._grades[value] = Grade.LOSS if is_end else grade
         return results
 
     def _body(
         self, node: Node, body: Graph, types: Sequence[Any], fixed: int, saved: Sequence[bool]
-    ) -> _Body:
+    ) -> _GradedBody:
         grades = []
 
         def run(*inputs: Any) -> list[Any]:
@@ -210,7 +224,8 @@ class Retyper:
                 zip(body.outputs, values.read(body.outputs), strict=True)
             ):
                 grade = self._grade(value)
-                if place >= fixed and grade in (Grade.WIDE, Grade.CARRIED) and saved[place]:
+                is_saved = place >= fixed and grade is Grade.WIDE and saved[place]
+                if is_saved and self._may_be_saved_in_half(body, value):
                     grade, x = Grade.HALF, self._half(node, value, x)
                 elif place < fixed or grade is not Grade.HALF:
                     grade = Grade.WIDE if grade is Grade.HALF else grade
@@ -219,7 +234,14 @@ class Retyper:
                 results.append(x)
             return results
 
-        return _Body(jax.make_jaxpr(run)(*types), grades)
+        return _GradedBody(jax.make_jaxpr(run)(*types), grades)
+
+    def _may_be_saved_in_half(self, body: Graph, value: Value) -> bool:
+        """Not in a loop that is all float32, such as a loss's, nor for a node that is exempt."""
+        zones, facts = self._zones, index(body)
+        near = [*facts.live_users(value), facts.producer(value)] if isinstance(value, Var) else []
+        has_halves = not zones.rounded.isdisjoint(zones.walk(body))
+        return has_halves and not any(map(zones.is_exact, filter(None, near)))
 
     def _is_saved_activation(self, graph: Graph, node: Node, value: Var) -> bool:
         users = index(graph).live_users(value)
@@ -227,13 +249,36 @@ class Retyper:
         return is_saved and len(shape_of(value)) > 1 and value not in self._zones.needs.values
 
 
-def _operand_slots(node: Node, bodies: Sequence[Graph]) -> list[list[int]]:
-    """For each body, which operand each of its inputs takes."""
-    slots = list(range(len(node.inputs)))
-    if node.op != "while":
-        return [slots[len(slots) - len(body.inputs) :] for body in bodies]
-    split = node.params["cond_nconsts"]
-    return [slots[:split] + slots[len(slots) - len(node.outputs) :], slots[split:]]
+def _is_fanned_out(graph: Graph, node: Node) -> bool:
+    """Whether its derivative will hold a long sum, which JAX makes in the type of the values."""
+    if any(len(index(graph).live_users(value)) > MANY_TERMS for value in node.outputs):
+        return True
+    if node.op == "gather":
+        return not node.params["unique_indices"]
+    return node.op in ("broadcast_in_dim", "tile") and _is_spread(node.inputs[0], node.outputs[0])
+
+
+def _broadcast(graph: Graph, node: Node, operands: Sequence[Any]) -> list[Any]:
+    """A bias or a scale is broadcast before it is rounded, so its gradient is summed in float32."""
+    result: Any = node.outputs[0].aval
+    sharding = result.sharding if any(result.sharding.spec) else None
+
+    def spread(value: Value, x: Any) -> Any:
+        is_variable = isinstance(value, Var) and value not in index(graph).constants
+        if not (is_variable and is_float32(value) and _is_spread(value, node.outputs[0])):
+            return x
+        axes = range(len(shape_of(value)))
+        return lax.broadcast_in_dim(_as_it_was(x, value), result.shape, axes, out_sharding=sharding)
+
+    with at_source_of(node.eqn), node.eqn.ctx.manager:
+        return list(map(spread, node.inputs, operands))
+
+
+def _is_spread(operand: Value, result: Value) -> bool:
+    sizes = size_of(operand), size_of(result)
+    if all(isinstance(size, int) for size in sizes):
+        return bool(sizes[1] > MANY_TERMS * sizes[0])
+    return shape_of(operand) != shape_of(result)
 
 
 def _as_it_was(x: Any, value: Value) -> Any:

@@ -23,7 +23,10 @@ from jaxgraph.passes._bfloat16.support import may_round
 from jaxgraph.passes._blocks.mapped import mapped
 from jaxgraph.passes._remat.steps.phases import holds_backward_pass, needs_cotangents
 
-_EXPONENTIALS = {"exp", "exp2", "expm1", "log", "log1p", "log2", "cumlogsumexp"}
+from .accumulations import accumulations
+
+_LOGARITHMS = {"log", "log1p", "log2", "atanh"}
+_EXPONENTIALS = {"exp", "exp2", "expm1", "cumlogsumexp", *_LOGARITHMS}
 STATISTICS = REDUCTIONS | _EXPONENTIALS | {"cbrt", "pow", "reduce_prod", "rsqrt", "sqrt"}
 """What norms, softmax and losses are made of. Their results need float32's digits."""
 
@@ -35,9 +38,12 @@ class Zones:
         """What follows a backward pass, and is not differentiated itself."""
         self.before_statistics: set[Node] = set()
         """Such as the squares of a norm, and the masked scores of a softmax."""
+        self.before_logarithms: set[Node] = set()
+        """Such as `1 - sigmoid(x)`, which must not round to 0 even if a matmul reads it too."""
         self._models: list[Node] = []
         self.is_step = any(map(holds_backward_pass, graph.nodes))
         self._survey(graph, self.is_step)
+        self.accumulations = accumulations(graph, self.bodies)
         updated = {value for node in self.optimizer for value in node.outputs}
         self.needs = Float32Needs(updated)
         self._trace(self.needs, graph)
@@ -56,6 +62,18 @@ class Zones:
                 if (key := (node.source, verdict.reason)) not in seen:
                     yield node, verdict.reason
                 seen.add(key)
+
+    def walk(self, graph: Graph) -> Iterator[Node]:
+        """Unlike `Graph.walk`, it enters a `shard_map`."""
+        for node in graph.nodes:
+            yield node
+            for body in self.bodies.get(node, ()):
+                yield from self.walk(body)
+
+    def is_exact(self, node: Node) -> bool:
+        """Whether it is to have float32 operands in the backward pass too."""
+        is_unrounded = node.op in CONTRACTIONS and node not in self.rounded
+        return is_unrounded or is_exempt(node) or node in self.before_logarithms
 
     def _verdict(self, node: Node) -> bool | Decline:
         if node.op not in CONTRACTIONS:
@@ -99,6 +117,8 @@ class Zones:
             ]
             if node.op not in ELEMENTWISE and node.op not in MOVES:
                 continue
+            if any(x in self.before_logarithms or x.op in _LOGARITHMS for x in users):
+                self.before_logarithms.update([node] * all(map(is_float, node.outputs)))
             is_returned = not facts.returned.isdisjoint(node.outputs) and not node._enclosing
             if node.op in COMPARISONS or not (users or is_returned or self._leaves(graph, node)):
                 silent.add(node)
