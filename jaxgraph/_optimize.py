@@ -8,6 +8,7 @@ from ._core import Graph, Note
 from ._errors import GraphError, did_you_mean
 from ._jax.source import current_line, short
 from ._transform import Transformed, reads_call_site, transform
+from ._transform.nnx import with_nnx_updates
 from .partition.backends._cudnn import is_installed
 from .passes._attention import attention_where_it_pays
 from .passes._blockwise import run_blockwise
@@ -36,7 +37,8 @@ def optimize(
     """`fn`, with flash attention, and with no large intermediate that blocks can do without.
 
     `fn` is a model, a loss or a whole train step, jitted or not. Nothing is run to decide, and a
-    small program is left as it is. `.graph(*args).report()` says what was done.
+    small program is left as it is. `.graph(*args).report()` says what was done. Flax nnx objects
+    among the arguments are updated in place, as under `nnx.jit`.
 
     `memory` is the most bytes of temporaries on each device: blocks shrink and values are computed
     again until the step fits. `precision="bf16"` runs a float32 function in mixed precision.
@@ -52,14 +54,15 @@ def optimize(
     _check_choice("precision", precision, ("bf16",), "to keep the function's own")
     check_budget(memory, "jg.optimize", "memory")
     choose = partial(_optimized, wanted=platform, memory=memory, precision=precision)
-    return transform(fn, choose if memory is None else reads_call_site(choose))
+    only_pass = choose if memory is None else reads_call_site(choose)
+    return with_nnx_updates(fn, lambda function: transform(function, only_pass))
 
 
 def _check_choice(option: str, given: object, choices: Sequence[str], default: str) -> None:
     if given is not None and not (isinstance(given, str) and given in choices):
         raise GraphError(
             f"jg.optimize at {short(current_line())} cannot use {option}={given!r}."
-            f"{did_you_mean(str(given), choices)} Give {' or '.join(map(repr, choices))}, or "
+            f"{did_you_mean(str(given), choices)} Give {', '.join(map(repr, choices))}, or "
             f"leave it out {default}."
         )
 

@@ -110,3 +110,54 @@ def test_unmasked_attention_holds_no_scores_forward_or_backward():
 def test_a_bad_platform(platform):
     with pytest.raises(jg.GraphError, match=r"test_optimize.py:\d+ cannot use platform="):
         jg.optimize(jnp.sin, platform=platform)
+
+
+def nnx_step(model, x, *, optimizer):
+    from flax import nnx
+
+    def loss(model):
+        h = model["drop"](model["norm"](model["first"](x)))
+        return (model["tied"](h) ** 2).mean()
+
+    value, gradients = nnx.value_and_grad(loss)(model)
+    optimizer.update(model, gradients)
+    return value
+
+
+def nnx_objects():
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    first, drop = nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+    model = nnx.Dict(first=first, norm=nnx.BatchNorm(4, rngs=rngs), drop=drop, tied=first)
+    return model, nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+
+
+@pytest.mark.parametrize("jit", ["inside", "outside"])
+def test_an_nnx_step_updates_its_objects_in_place(jit):
+    from flax import nnx
+
+    def trained(step):
+        model, optimizer = nnx_objects()
+        first = model["first"].kernel[...]
+        losses = [step(model, normal(8, 4), optimizer=optimizer) for _ in range(3)]
+        assert first.is_deleted() and optimizer.step[...] == 3
+        return losses, nnx.state((model, optimizer), nnx.Not(nnx.RngKey))
+
+    plain, memory = nnx.jit(nnx_step, donate_argnums=0), 2**20
+    fast = jg.optimize(plain if jit == "inside" else nnx_step, memory=memory)
+    expected, found = map(
+        trained, (plain, fast if jit == "inside" else nnx.jit(fast, donate_argnums=0))
+    )
+    jg.verify(lambda: expected, lambda: found, atol=1e-6)
+    model, optimizer = nnx_objects()
+    assert "the compiler counts" in notes(fast.graph(model, normal(8, 4), optimizer=optimizer))
+    assert optimizer.step[...] == 0
+
+
+def test_an_nnx_step_may_not_change_an_attribute():
+    def evaluate(model):
+        model.eval()
+
+    with pytest.raises(jg.GraphError, match=r"test_optimize.py:\d+ .* eval\(\) outside"):
+        jg.optimize(evaluate)(nnx_objects()[0])
