@@ -14,6 +14,7 @@ from jaxgraph._errors import GraphError
 from jaxgraph._jax.calls import CallMaker
 from jaxgraph._jax.equations import rewire
 from jaxgraph._jax.interpreter import Hook, Values, evaluate
+from jaxgraph._jax.source import is_copy_of
 from jaxgraph._jax.subjaxprs import CALL, Body, is_checkpoint, with_bodies
 from jaxgraph._jax.types import Value, conform, dtype_of, is_float
 
@@ -78,10 +79,7 @@ def without_dead_nodes(graph: G) -> G:
 
 
 def retraced(graph: G, hook: Hook) -> G:
-    """All its nodes run through the hook, and its results cast back to their types.
-
-    Unlike a region's replacement, the new nodes do not come under the first one's scopes.
-    """
+    """All its nodes run through the hook, and its results cast back to their types."""
 
     def run(*inputs: Any) -> list[Any]:
         results = Values.of(graph.jaxpr, inputs).run(graph.nodes, hook).read(graph.outputs)
@@ -277,7 +275,8 @@ class _Splicer:
         results: Sequence[Value]
         if region.name is None:
             self._built.calls, self._built.enclosing = calls_within(region), first._enclosing
-            results = self._built.inline(swap.body, inputs, first.eqn.source_info)
+            is_rerun = is_copy_of(node.eqn.source_info for node in region.nodes)
+            results = self._built.inline(swap.body, inputs, first.eqn.source_info, is_rerun)
         else:
             first_slot = {value: slot for slot, value in reversed(list(enumerate(swap.outputs)))}
             results = outputs = [

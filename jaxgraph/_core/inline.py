@@ -1,7 +1,7 @@
 """Turning a jaxpr into nodes, with every plain `jit` inlined."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.core import Tracer
@@ -62,11 +62,16 @@ class Inliner:
         )
 
     def inline(
-        self, closed: ClosedJaxpr, operands: Sequence[Value], call: SourceInfo | None = None
+        self,
+        closed: ClosedJaxpr,
+        operands: Sequence[Value],
+        call: SourceInfo | None = None,
+        is_placed: Callable[[SourceInfo], bool] = lambda _: False,
     ) -> list[Value]:
         """Append a copy of `closed` applied to `operands`, and return its results.
 
-        The copy has fresh variables, because JAX shares one body between many calls.
+        The copy has fresh variables, because JAX shares one body between many calls. Its
+        equations come under the line and the scopes of `call`, unless one `is_placed` already.
         """
         jaxpr = closed.jaxpr
         renamed: dict[Var, Value] = dict(zip(jaxpr.invars, operands, strict=True))
@@ -74,11 +79,12 @@ class Inliner:
             renamed[var] = self._constant(var, value)
         for eqn in jaxpr.eqns:
             inputs = [v if isinstance(v, Literal) else renamed[v] for v in eqn.invars]
-            source = nested(call, eqn.source_info) if call else eqn.source_info
+            source = eqn.source_info
+            source = nested(call, source) if call and not is_placed(source) else source
             results: Sequence[Value]
             region_call = self._region_call(eqn)
             if is_plain_jit(eqn) and not region_call:
-                results = self.inline(eqn.params["jaxpr"], inputs, source)
+                results = self.inline(eqn.params["jaxpr"], inputs, source, is_placed)
             else:
                 results = outputs = [Var(var.aval) for var in eqn.outvars]
                 copy = rewire(eqn, inputs, outputs, source)

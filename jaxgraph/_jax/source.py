@@ -7,7 +7,8 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from inspect import currentframe
 from traceback import walk_stack
 from types import CodeType
@@ -31,6 +32,20 @@ def nested(outer: SourceInfo, inner: SourceInfo) -> SourceInfo:
     else:
         traceback = inner.traceback + outer.traceback
     return SourceInfo(traceback, outer.name_stack + inner.name_stack)
+
+
+def is_copy_of(records: Iterable[SourceInfo]) -> Callable[[SourceInfo], bool]:
+    """A test for an equation that runs one of these again, and so has its line and scopes."""
+    stacks: dict[int, set[tuple[object, ...]]] = defaultdict(set)
+    for record in records:
+        if record.traceback is not None:
+            stacks[id(record.traceback)].add(record.name_stack.stack)
+
+    def test(record: SourceInfo) -> bool:
+        stack = record.name_stack.stack
+        return any(stack[len(stack) - len(x) :] == x for x in stacks.get(id(record.traceback), ()))
+
+    return test
 
 
 def user_line(records: Iterable[SourceInfo]) -> str:

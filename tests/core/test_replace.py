@@ -149,3 +149,22 @@ def test_attributes_reach_bodies_and_survive_tracing_again():
         ]
     with pytest.raises(jg.GraphError, match="string, number"):
         graph.with_attrs({sin: {"__a__": [1]}})
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: jax.jit(lambda x: f(x))], ids=["plain", "jit"]
+)
+def test_nodes_that_run_again_keep_their_own_scopes(wrap):
+    def marked(x):
+        with jg.annotate(force_mirroring=True), jax.named_scope("first"):
+            x = jnp.sin(x)
+        return jnp.cos(x)
+
+    graph = jg.trace(marked, jnp.ones(3))
+    region = graph.region(graph.nodes)
+    again = wrap(region)
+    sine, cosine, new = graph.replace({region: lambda x: -again(x)[0]}).nodes
+    assert [str(node.eqn.source_info.name_stack) for node in (sine, cosine)] == [
+        str(node.eqn.source_info.name_stack) for node in graph.nodes
+    ]
+    assert not cosine.attrs and new.attrs == sine.attrs == {"force_mirroring": True}

@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 from jax.extend.core import Var
-from jax.extend.source_info_util import NameStack
 
 from jaxgraph._analysis import Index, index
 from jaxgraph._core import Graph, Node, Region
 from jaxgraph._core.edit import without_dead_nodes
-from jaxgraph._jax.equations import assemble, replay
+from jaxgraph._jax.equations import assemble, at_source_of, replay
 from jaxgraph._jax.interpreter import Values, evaluate
 from jaxgraph._jax.subjaxprs import bodies_of
 from jaxgraph._jax.types import Value, byte_size, size_of, variables
@@ -84,7 +83,8 @@ def _run_inside(region: Region, made: Any, inputs: Sequence[Any]) -> Sequence[An
 
     if scan := mapped(node):
         takes = [INVARIANT] * len(sources) + [scan.takes[slot] for slot in kept]
-        return scan.run(body, operands, takes, scan.gives)
+        with at_source_of(node.eqn):
+            return scan.run(body, operands, takes, scan.gives)
     traced = jax.make_jaxpr(body)(*operands)
     inner, flags = traced.jaxpr, node.params["prevent_cse"]
     if isinstance(flags, tuple):
@@ -92,5 +92,4 @@ def _run_inside(region: Region, made: Any, inputs: Sequence[Any]) -> Sequence[An
     opened = assemble(
         {}, [*inner.constvars, *inner.invars], inner.eqns, inner.outvars, is_high=inner.is_high
     )
-    bare = node.eqn.replace(source_info=node.eqn.source_info.replace(name_stack=NameStack()))
-    return replay(bare, [*traced.consts, *operands], jaxpr=opened.jaxpr, prevent_cse=flags)
+    return replay(node.eqn, [*traced.consts, *operands], jaxpr=opened.jaxpr, prevent_cse=flags)
