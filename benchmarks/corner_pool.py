@@ -1,12 +1,13 @@
 """Corner pooling beside `x + 1`, `lax.cummax` and, where it is installed, `torch.cummax`.
 
-    python -m benchmarks.corner_pool [usual] [sizes] [growth]
+    python -m benchmarks.corner_pool [usual] [sizes] [short] [growth]
 
 Everything runs on JAX's default device, so the same command serves a CPU and a GPU.
 """
 
 import argparse
 import importlib.util
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -48,12 +49,13 @@ def forward(pool: Pool, x: Array) -> Run:
     return partial(jax.jit(pool), x)
 
 
-def both_ways(pool: Pool, x: Array, cotangent: Array) -> Run:
-    def run(x: Array, cotangent: Array) -> tuple[Array, Array]:
-        y, back = jax.vjp(pool, x)
-        return y, back(cotangent)[0]
+def with_gradient(pool: Pool, x: Array, cotangent: Array) -> tuple[Array, Array]:
+    y, back = jax.vjp(pool, x)
+    return y, back(cotangent)[0]
 
-    return partial(jax.jit(run), x, cotangent)
+
+def both_ways(pool: Pool, x: Array, cotangent: Array) -> Run:
+    return partial(jax.jit(partial(with_gradient, pool)), x, cotangent)
 
 
 def torch_both_ways(direction: str, layout: str, x: Array, cotangent: Array) -> Run | None:
@@ -101,14 +103,14 @@ def header(title: str, *cells: str) -> None:
 
 def usual(options: argparse.Namespace) -> None:
     header(
-        "4 x 128 x 128 x 128 float32. Targets: at most 2, at least 2.5, at least 1.8, at most 1.",
+        "4 x 128 x 128 x 128 float32.",
         *("Layout", "Direction", "Forward ms", "Both ways ms", "Forward / (x + 1)"),
         *("Both ways: lax.cummax / ours", "Both ways: torch / ours", "Saved / input"),
     )
-    speedups = []
+    gains = []
     for layout in options.layouts:
         x, cotangent = inputs(layout, USUAL)
-        for direction in DIRECTIONS:
+        for direction in options.directions:
             pool = options.pool(direction, layout)
             runs = {
                 "add": forward(lambda x: x + 1, x),
@@ -125,37 +127,48 @@ def usual(options: argparse.Namespace) -> None:
                 t["torch"] / t["both"] if torch_run else "no torch",
                 saved_share(pool, x),
             )
-            speedups.append(t["lax"] / t["both"])
-    record("corner_pool: with gradient, worst case", min(speedups))
+            gains.append(t["lax"] / t["both"])
+    record("corner_pool: with gradient, worst case", min(gains))
+
+
+def speedups(options: argparse.Namespace, layout: str, size: dict[str, int]) -> None:
+    """Prints `lax.cummax`'s time over ours in each direction: forward, and both ways."""
+    x, cotangent = inputs(layout, size)
+    cells = []
+    for direction in options.directions:
+        pools = {"ours": options.pool(direction, layout), "lax": cummax(direction, layout)}
+        ratios = []
+        for timed in (partial(forward, x=x), partial(both_ways, x=x, cotangent=cotangent)):
+            runs = {name: timed(pool) for name, pool in pools.items()}
+            if x.size > 2**22:
+                t = settled_medians(runs, options.rounds)
+            else:
+                repeats = int(np.clip(2**21 // x.size, 3, 50))
+                t = median_seconds(runs, rounds=repeats * options.rounds, warmup=repeats)
+            ratios.append(f"{t['lax'] / t['ours']:.2f}")
+        cells.append(", ".join(ratios))
+    row(layout, " x ".join(map(str, x.shape)), *cells)
 
 
 def sizes(options: argparse.Namespace) -> None:
-    header(
-        "lax.cummax / ours at other sizes, as forward, both ways. Target: at least 1.",
-        *("Layout", "Shape", *DIRECTIONS),
-    )
+    title = "lax.cummax / ours at other sizes, as forward, both ways."
+    header(title, "Layout", "Shape", *options.directions)
     large, small = {"N": 1, "C": 128, "H": 256, "W": 256}, USUAL | {"H": 16, "W": 16}
-    cases = [(layout, size) for size in (large, small) for layout in options.layouts]
-    for layout, size in [*cases, ("HW", small)]:
-        x, cotangent = inputs(layout, size)
-        cells = []
-        for direction in DIRECTIONS:
-            pools = {"ours": options.pool(direction, layout), "lax": cummax(direction, layout)}
-            ratios = []
-            for timed in (partial(forward, x=x), partial(both_ways, x=x, cotangent=cotangent)):
-                runs = {name: timed(pool) for name, pool in pools.items()}
-                if size is large:
-                    t = settled_medians(runs, options.rounds)
-                else:
-                    t = median_seconds(runs, rounds=50 * options.rounds, warmup=10)
-                ratios.append(f"{t['lax'] / t['ours']:.2f}")
-            cells.append(", ".join(ratios))
-        row(layout, " x ".join(map(str, x.shape)), *cells)
+    for size, layout in itertools.product((large, small), options.layouts):
+        speedups(options, layout, size)
+    speedups(options, "HW", small)
+
+
+def short(options: argparse.Namespace) -> None:
+    title = "lax.cummax / ours on short axes, as forward, both ways."
+    header(title, "Layout", "Shape", *options.directions)
+    for length, layout in itertools.product(options.lengths, options.layouts):
+        speedups(options, layout, USUAL | {"H": length, "W": length})
 
 
 def growth(options: argparse.Namespace) -> None:
     header(
-        "Time for ten times the elements over time at the usual size. Target: about 10.",
+        "Time for ten times the elements over time at the usual size.",
         *("Layout", "Direction", "Axis that grows", "x + 1", "Forward", "Both ways"),
     )
     for layout in options.layouts:
@@ -174,11 +187,15 @@ def growth(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (usual, sizes, growth)}
+    tables = {table.__name__: table for table in (usual, sizes, short, growth)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; all by default")
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS, choices=LAYOUTS)
-    parser.add_argument("--method", default="auto", choices=("auto", "sequential", "associative"))
+    parser.add_argument("--directions", nargs="+", default=DIRECTIONS, choices=DIRECTIONS)
+    parser.add_argument("--lengths", nargs="+", type=int, default=(3, 7, 12, 20), help="for short")
+    parser.add_argument(
+        "--method", default="auto", choices=("auto", "sequential", "tiled", "associative")
+    )
     parser.add_argument("--ties", default="first", choices=("first", "last"))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
