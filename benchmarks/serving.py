@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,30 +29,31 @@ def footprint() -> tuple[int, int]:
     return len(os.listdir("/proc/self/task")), pages * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
-def lengths(count: int) -> None:
+def on_engine(name: str, precision: str) -> tuple[Any, ...]:
+    """The optimized function, the model, its weights and the arguments of one call."""
+    model, params, data, (args, *_) = CASES[name]()
+    calibration = data if precision == "int8" else None
+    frozen = functools.partial(model, params)
+    fast = jg.optimize_for(frozen, "openvino", precision=precision, calibration=calibration)
+    return fast, model, params, args
+
+
+def lengths(precision: str, count: str) -> None:
     warnings.filterwarnings("ignore", "This function has been planned")
-    fast = jax.jit(
-        jg.optimize_for(functools.partial(minilm.minilm, minilm.load_params()), "openvino")
-    )
-    for number, length in enumerate(np.random.default_rng(0).permutation(count) + 8, 1):
+    fast = jax.jit(on_engine("minilm", precision)[0])
+    for number, length in enumerate(np.random.default_rng(0).permutation(int(count)) + 8, 1):
         ones = np.ones((1, length), np.int32)
         fast(ones, ones).block_until_ready()
-        if number in (1, 2, 10, count) or number % 50 == 0:
+        if number in (1, 2, 10, int(count)) or number % 50 == 0:
             threads, resident = footprint()
-            print(
-                f"  MiniLM after {number:3} lengths: {threads} threads, {resident} MiB", flush=True
-            )
+            label = f"MiniLM {precision} after {number:3} lengths"
+            print(f"  {label}: {threads} threads, {resident} MiB", flush=True)
 
 
 def any_size(precision: str) -> None:
     """What it costs that one model serves all sizes."""
-    model, params, data, (args, *_) = CASES["minilm"]()
-    calibration = data if precision == "int8" else None
-    frozen = functools.partial(model, params)
-    fast = jax.jit(
-        jg.optimize_for(frozen, "openvino", precision=precision, calibration=calibration)
-    )
-    plain = functools.partial(jax.jit(model), params, *args)
+    fast, model, params, args = on_engine("minilm", precision)
+    fast, plain = jax.jit(fast), functools.partial(jax.jit(model), params, *args)
     for label in ("one size", "any size"):
         seconds = median_seconds({"plain": plain, "fast": functools.partial(fast, *args)})
         print(f"  MiniLM {precision}, {label}: {seconds['plain'] / seconds['fast']:.2f}x")
@@ -60,19 +62,19 @@ def any_size(precision: str) -> None:
 
 def first_call(name: str, precision: str, folder: str) -> None:
     jax.config.update("jax_compilation_cache_dir", folder)
-    model, params, data, (args, *_) = CASES[name]()
-    calibration = data if precision == "int8" else None
-    fast = jg.optimize_for(
-        functools.partial(model, params), "openvino", precision=precision, calibration=calibration
-    )
+    fast, _, _, args = on_engine(name, precision)
     start = time.perf_counter()
     jax.jit(fast)(*args).block_until_ready()
     print(time.perf_counter() - start)
 
 
+def in_new_process(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.serving", "--child", *arguments]
+
+
 def restart(name: str, precision: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.serving", "--child", name, precision, folder]
+        command = in_new_process("first_call", name, precision, folder)
         first, second = (float(subprocess.check_output(command)) for _ in range(2))
     print(
         f"  {name} {precision}: first call {first:.2f} s, then {second:.2f} s: {second / first:.2f}"
@@ -80,19 +82,20 @@ def restart(name: str, precision: str) -> None:
 
 
 def main() -> None:
-    parts = ["restart", "any-size", "lengths"]
+    parts, precisions = ["restart", "any-size", "lengths"], ["f32", "bf16", "int8"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--lengths", type=int, choices=range(1, 505), default=300, metavar="N")
-    parser.add_argument("--precisions", nargs="+", choices=["f32", "int8"], default=["f32", "int8"])
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=["f32", "int8"])
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        return first_call(*arguments.child)
-    print(f"JAX {jax.__version__}")
-    if "lengths" in arguments.parts:
-        lengths(arguments.lengths)
+        name, *rest = arguments.child
+        return lengths(*rest) if name == "lengths" else first_call(*rest)
+    print(f"JAX {jax.__version__}", flush=True)
     for precision in arguments.precisions:
+        if "lengths" in arguments.parts:
+            subprocess.check_call(in_new_process("lengths", precision, str(arguments.lengths)))
         for name in CASES if "restart" in arguments.parts else ():
             restart(name, precision)
         if "any-size" in arguments.parts:

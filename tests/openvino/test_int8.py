@@ -4,6 +4,8 @@ import importlib.util
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import cloudpickle
 import jax
@@ -14,7 +16,13 @@ from jax import lax
 
 import jaxgraph as jg
 from jaxgraph.partition.backends import _openvino
-from jaxgraph.partition.backends._openvino import calibration, int8_ops, library, processor
+from jaxgraph.partition.backends._openvino import (
+    calibration,
+    int8_ops,
+    library,
+    processor,
+    quantise,
+)
 
 from .checks import cache_in, normal, spy
 
@@ -99,6 +107,7 @@ def convolve(x, *kernel, stride=1, groups=1):
 def test_convolutions_with_norms_shortcuts_and_groups():
     def net(x):
         x = jax.nn.relu(convolve(x, 3, 3, 3, 16, stride=2))
+        x = lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
         y = jax.nn.relu(convolve(x, 3, 3, 1, 16, groups=16))
         x = jax.nn.relu(x + convolve(y, 1, 1, 16, 16))
         return convolve(x, 3, 3, 8, 8, groups=2)
@@ -110,7 +119,7 @@ def test_convolutions_with_norms_shortcuts_and_groups():
 def random_layer(rng, seed):
     """A layer and the shape of its input, with random axes, sides and windows."""
     if rng.random() < 0.5:
-        names = ("".join(rng.permutation(list(s))) for s in (rng.choice(["ak", "abkl"]), "km"))
+        names = ("".join(rng.permutation(list(s))) for s in (rng.choice(["k", "ak", "abkl"]), "km"))
         data, own = names
         own += rng.choice(["", "n"]) + "l" * ("l" in data)
         size = dict(zip("abklmn", rng.integers(3, 9, 6).tolist(), strict=True))
@@ -137,12 +146,14 @@ def random_layer(rng, seed):
 def test_generated_layers_beside_their_neighbours(seed):
     rng = np.random.default_rng(seed)
     steps = [lambda y: y, jax.nn.relu, jnp.tanh, jax.nn.silu, lambda y: 2 - y, lambda y: y * -3 + 1]
+    moves = [lambda y: y, jnp.ravel, jnp.transpose, lambda y: y.reshape(-1, y.shape[0])]
     layers, shapes = zip(*(random_layer(rng, number) for number in range(6)), strict=True)
     around = rng.choice(steps, (len(layers), 3))
-    xs = [normal(*shape) for shape in shapes]
+    xs, moves = [normal(*shape) for shape in shapes], rng.choice(moves, len(layers))
 
     def fn(xs):
-        return [c(b(f(a(x)) / 4)) for f, (a, b, c), x in zip(layers, around, xs, strict=True)]
+        parts = zip(layers, around, moves, xs, strict=True)
+        return [c(move(b(f(a(x)) / 4))) for f, (a, b, c), move, x in parts]
 
     fast = in_int8(fn, [(xs,)])
     assert len(fast.graph(xs).regions) == 1 and share(fast, xs) > 10
@@ -168,7 +179,45 @@ def test_a_layer_that_rounding_would_ruin_keeps_its_inputs():
     outlier = DATA[0][0].at[0].multiply(1000)
     fast = in_int8(lambda x: x @ UP, [(outlier,)])
     assert "100.0% have only their weights in int8" in notes(fast, X)
-    assert 1e-3 < error(lambda x: x @ UP, fast, outlier) < 0.02
+    assert all(1e-3 < error(lambda x: x @ UP, fast, x) < 0.02 for x in (outlier, X))
+
+
+@needs_nncf
+@pytest.mark.parametrize("check", [True, False])
+def test_a_single_vector(check):
+    fast = in_int8(mlp, [(row,) for row in DATA[0][0]], check=check)
+    assert kernels(fast, X[0]) == ["int8", "int8"]
+    assert 1e-3 < error(jax.vmap(mlp), jax.vmap(fast), X) < 0.06
+
+
+@needs_nncf
+def test_a_few_rows_of_calibration_data_are_not_taken_for_the_whole_range(monkeypatch):
+    widened = error(mlp, in_int8(mlp, [(DATA[0][0][:4],)]), X)
+    monkeypatch.setattr(quantise, "_ENOUGH_ROWS", 1)
+    assert widened < 0.6 * error(mlp, in_int8(mlp, [(DATA[0][0][:4],)]), X)
+
+
+@needs_nncf
+@pytest.mark.parametrize("scale", [10, 1e-3])
+def test_inputs_that_are_unlike_the_calibration_data_get_one_warning(scale, caplog):
+    fast = in_int8(mlp)
+    for x in (X, X * 0, X):
+        fast(x).block_until_ready()
+    assert not caplog.text
+    for _ in range(5):
+        fast(X * scale).block_until_ready()
+    assert caplog.text.count("does not fit the calibrated range") == 1
+
+
+@needs_nncf
+def test_threads_that_start_at_once_calibrate_once():
+    fast, stdout = jax.jit(in_int8(mlp)), sys.stdout
+    with (
+        mock.patch.object(calibration, "quantise", wraps=calibration.quantise) as calls,
+        ThreadPoolExecutor(3) as threads,
+    ):
+        errors = list(threads.map(lambda rows: error(mlp, fast, X[:rows]), (4, 5, 6)))
+    assert calls.call_count == 1 and sys.stdout is stdout and max(errors) < 0.06
 
 
 @needs_nncf

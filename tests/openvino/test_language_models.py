@@ -40,6 +40,13 @@ def test_a_model_in_bfloat16_is_taken_with_its_weights_frozen(precision):
     assert fast.graph(x).regions[0].constants
 
 
+def test_jaxs_own_attention_in_bfloat16_is_one_region():
+    q, k, v = (normal(2, 8, HEADS, WIDTH, seed=seed).astype(jnp.bfloat16) for seed in range(3))
+    on_engine(jax.nn.dot_product_attention, q, k, v, rtol=3e-2, check=True)
+    rounds = functools.partial(jnp.dot, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)
+    assert not jg.optimize_for(rounds, "openvino").graph(X, STACKED[0]).regions
+
+
 def test_rounding_to_bfloat16_is_exact():
     ties = np.float32([1 + 2**-8, 1 + 3 * 2**-8, -257, 259, 0, 2.0**120, 255.9, 1e-30])
     x = jnp.concatenate([ties, normal(248) * 100]).reshape(8, 32)
@@ -74,7 +81,7 @@ def test_weights_that_are_reworked_outside_their_region_are_frozen(name):
     fast = jg.optimize_for(SCANNED[name], "openvino")
     shapes = operand_shapes(fast, X)
     assert X.shape in shapes and not any(shape[-2:] == (32, 32) for shape in shapes)
-    assert "not constants" not in fast.graph(X).report()
+    assert "cannot pack" not in fast.graph(X).report()
 
 
 def test_an_unrolled_scan_keeps_its_gradient_and_its_attributes():

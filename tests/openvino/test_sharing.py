@@ -59,6 +59,20 @@ def test_threads_do_not_grow_with_shapes(width):
     assert counts[-1] - counts[1] < 5
 
 
+def test_sizes_whose_buffers_are_copied_take_turns_with_those_read_in_place():
+    w = normal(512, 512, seed=9) / 20
+
+    def fn(x):
+        y = jnp.tanh(x @ w)
+        return y, y.sum(1), y * 1, x + 0
+
+    fast = jax.jit(jg.optimize_for(fn, "openvino", check=False))
+    with spy("_run") as runs:
+        for seed, rows in enumerate((4, 4, 64, 64, 4, 4, 64, 8, 8)):
+            jg.verify(fn, fast, normal(rows, 512, seed=seed))
+    assert len(models_of(runs)) == 1
+
+
 def test_equal_operations_with_other_weights_share_nothing():
     for seed in (3, 4):
         fn = encoder(seed)

@@ -110,9 +110,9 @@ def advise(graph: Graph, frozen: set[Var]) -> Graph:
     calls = {node.region: node for node in graph.walk()}
     notes = [
         Note(
-            f"{number} inputs of its products and convolutions are not constants, so the engine "
-            "cannot pack them ahead of time. If they are weights, freeze them by closing over "
-            "them: jg.optimize_for(functools.partial(model, params), 'openvino').",
+            f"the engine cannot pack {count(number, 'input')} of its matmuls and convolutions "
+            "ahead of time, as it does with constants. If those are weights, freeze them by "
+            "closing over them: jg.optimize_for(functools.partial(model, params), 'openvino').",
             calls[region],
         )
         for region in regions

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from . import weights
 from .constants import hide_constants
 from .hazards import fence_hazards
-from .int8_ops import fuse_epilogues
+from .int8_ops import fuse_epilogues, round_before_pooling
 from .outline import Outline, SizePattern, outline
 from .support import MAX_RANK
 from .translate import Translation
@@ -31,6 +31,9 @@ class Blueprint(NamedTuple):
     """Whether the model's last output must be finite for the rest to count."""
     int8_flops: tuple[int, int]
     """Those of layers that multiply in int8, and of layers with only their weights in it."""
+    first_rounded: tuple[Sequence[int], NDArray[Any]] | None
+    """The channel axes and bounds of the first input that is rounded to int8. The model returns
+    that input after its results."""
     outline: Outline
 
     @classmethod
@@ -53,6 +56,7 @@ def draw_up(translation: Translation, precision: str) -> tuple[Blueprint, Any]:
     hidden = hide_constants(model, keep_order=precision == "f32")
     if translation.roundings:
         fuse_epilogues(model)
+        round_before_pooling(model)
     blueprint = Blueprint(
         translation.inputs,
         translation.windows,
@@ -61,6 +65,7 @@ def draw_up(translation: Translation, precision: str) -> tuple[Blueprint, Any]:
         translation.outputs,
         translation.is_guarded,
         translation.int8_flops(),
+        translation.first_rounded,
         outline(model),
     )
     return blueprint, model

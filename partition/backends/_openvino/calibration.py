@@ -1,7 +1,9 @@
 """The user's calibration data: checking it, running it, and what comes of that."""
 
 import hashlib
+import importlib.metadata
 import importlib.util
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -44,10 +46,11 @@ class Calibration:
     def __init__(self, data: Any, function: Callable[..., Any] | None, where: str) -> None:
         self._function, self._where = function, where
         self._outcome: Outcome | None = None
+        self._lock = threading.Lock()
         if data is None:
             raise self._fault(f"needs data for precision='int8'. Give {_EXAMPLE}.")
         if is_array(data) or isinstance(data, str | dict) or not hasattr(data, "__iter__"):
-            raise self._fault(f"got a {type(data).__name__} as calibration. Give {_EXAMPLE}.")
+            raise self._fault(f"got {_kind(data)} as calibration. Give {_EXAMPLE}.")
         self._calls = [self._checked(number, args) for number, args in enumerate(data)]
         if not self._calls:
             raise self._fault(f"got no calibration data. Give {_EXAMPLE}.")
@@ -59,22 +62,27 @@ class Calibration:
             raise self._no_nncf()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_outcome": None}
+        return {**vars(self), "_outcome": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def outcome(self, graph: Graph, partition: Partition, options: object) -> Outcome:
         """`options` are those that `partition` depends on."""
-        if self._outcome is None:
-            runs = list(self._runs(graph))
-            store = persistent_store()
-            key = store and (_key(runs), options)
-            if stored := store and store.load(key):
-                layers = {name: Int8Layer(*layer) for name, layer in stored[1].items()}
-                self._outcome = Outcome(Int8Layers(stored[0], layers), *stored[2:])
-            else:
-                self._outcome = outcome = self._calibrate(runs, partition)
-                if store:
-                    store.save(key, (*outcome.layers, *outcome[1:]))
-        return self._outcome
+        with self._lock:  # A server's threads may all make their first call at once.
+            self._outcome = self._outcome or self._stored_or_new(graph, partition, options)
+            return self._outcome
+
+    def _stored_or_new(self, graph: Graph, partition: Partition, options: object) -> Outcome:
+        runs, store = list(self._runs(graph)), persistent_store()
+        key = store and (_key(runs), options, importlib.metadata.version("nncf"))
+        if stored := store and store.load(key):
+            layers = {name: Int8Layer(*layer) for name, layer in stored[1].items()}
+            return Outcome(Int8Layers(stored[0], layers), *stored[2:])
+        outcome = self._calibrate(runs, partition)
+        if store:
+            store.save(key, (*outcome.layers, *outcome[1:]))
+        return outcome
 
     def _calibrate(self, runs: Sequence["_Run"], partition: Partition) -> Outcome:
         try:
@@ -93,8 +101,7 @@ class Calibration:
     def _checked(self, number: int, args: Any) -> tuple[Any, ...]:
         """A copy, since the caller may reuse its buffers."""
         if not isinstance(args, tuple | list):
-            kind = "an array" if is_array(args) else f"a {type(args).__name__}"
-            raise self._fault(f"got {kind} as calibration[{number}]. Give {_EXAMPLE}.")
+            raise self._fault(f"got {_kind(args)} as calibration[{number}]. Give {_EXAMPLE}.")
 
         def copied(leaf: Any) -> Any:
             if not is_array(leaf):
@@ -184,6 +191,10 @@ _NAN = "a NaN or an infinity"
 class _Run(NamedTuple):
     graph: Graph
     arrays: Sequence[Any]
+
+
+def _kind(value: object) -> str:
+    return "an array" if is_array(value) else f"a value of type {type(value).__name__}"
 
 
 def _is_key(array: Any) -> bool:

@@ -18,7 +18,14 @@ from numpy.typing import NDArray
 
 from . import weights
 from .library import op, passes
-from .rules.tensors import CONVOLUTIONS, is_constant, is_hidden, is_inline, is_int8_weight
+from .rules.tensors import (
+    CONVOLUTIONS,
+    is_constant,
+    is_hidden,
+    is_inline,
+    is_int8_weight,
+    kernel_fence,
+)
 
 _LARGE_SHIFT = 1024
 _SHIFTS = ("Add", "Subtract")
@@ -172,5 +179,4 @@ def _keep_apart(node: Any) -> None:
     x = port.get_source_output()
     before = x.get_node().get_type_name()
     if before in _SHIFTS or (kind == "Multiply" and before != "Multiply"):
-        # A leaky ReLU of slope one changes no value, and the kernel takes it in.
-        port.replace_source_output(op.prelu(x, np.ones(1, np.float32)).output(0))
+        port.replace_source_output(kernel_fence(x).output(0))

@@ -1,6 +1,7 @@
 """A compiled region, called from XLA on XLA's own buffers."""
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from .blueprint import Blueprint, draw_up
 from .check import SelfCheck
 from .denormals import with_denormals
 from .disk_cache import DiskCache
-from .layers import Int8Layers, Layer, Rounding
+from .layers import Int8Layers, Layer, Rounding, rounding_error
 from .library import ov
 from .outline import SizePattern, generalised
 from .program import Program
@@ -30,8 +31,12 @@ from .support import ENGINE_TYPES
 from .translate import Translation
 
 _log = logging.getLogger("jaxgraph")
-# How many kernels, each for one size, a model that serves many sizes keeps.
-_MAX_KERNELS = 512
+# How many kernels of a kind, each for one size, a model that serves many sizes keeps. Those of one
+# size take about a megabyte, and a few milliseconds to make again.
+_MAX_KERNELS = 128
+# Comparing an input with the calibrated range takes time, so only some calls do it.
+_SAMPLE_EVERY = 256
+_MAX_ROUNDING_ERROR = 0.3
 
 
 @functools.cache
@@ -79,7 +84,7 @@ class Engine:
     def __init__(self, region: Region, settings: Settings, plan: object) -> None:
         self._name, self._settings, self._plan = str(region), settings, plan
         self._program = Program(region)
-        self._token, self._warnings = object(), set[str]()
+        self._calls, self._warnings = itertools.count(1), set[str]()
         self._store = None if settings.is_passing else persistent_store()
         self._options = (settings.precision, settings.check, settings.is_passing)
         self._observed: Sequence[tuple[Layer, bool]] = ()
@@ -163,7 +168,11 @@ class Engine:
     def _compile(self, model: Any, pattern: SizePattern) -> pool.Compiled:
         if pattern != self.blueprint.outline.pattern:
             model = generalised(model, pattern)
-        return pool.Compiled(_core().compile_model(model, "CPU", self._properties()), pattern)
+        compiled = _core().compile_model(model, "CPU", self._properties())
+        for given, wanted in zip(compiled.outputs, model.outputs, strict=True):
+            if not given.partial_shape.compatible(wanted.partial_shape):
+                raise RuntimeError(f"it made {given.partial_shape} of {wanted.partial_shape}")
+        return pool.Compiled(compiled, pattern)
 
     def _load(self, pattern: SizePattern) -> pool.Compiled | None:
         exported = self._store.load((self._key, pattern)) if self._store else None
@@ -199,7 +208,7 @@ class Engine:
     def outputs(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
         """The engine's own answer for the inputs that are not frozen, or None if it has none."""
         results = [np.empty(shape, dtype) for shape, dtype in self.blueprint.results]
-        trusted = not results or np.isfinite(self._infer(self._operands(inputs), results)).all()
+        trusted = not results or self._infer(self._operands(inputs), results)
         return self._as_outputs(np, results) if trusted else None
 
     def _operands(self, inputs: Sequence[Any]) -> list[Any]:
@@ -219,36 +228,37 @@ class Engine:
         return buffer_callback(callback, types)(*operands)
 
     def _run(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
-        if not np.isfinite(self._infer(inputs, results)).all():
+        number = next(self._calls)
+        is_sampled = number.bit_count() == 1 or number % _SAMPLE_EVERY == 0
+        if not self._infer(inputs, results, is_sampled):
             apart(lambda: self._run_on_xla(inputs, results))
 
     @with_denormals()
-    def _infer(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> NDArray[Any]:
-        """Fill in the results, and return the sums of what is watched."""
+    def _infer(
+        self, inputs: list[NDArray[Any]], results: list[NDArray[Any]], is_sampled: bool = False
+    ) -> bool:
+        """Fill in the results, and tell whether they count: all that is watched was finite."""
         blueprint = self.blueprint
         compiled = self._family.use(self._plan) or self._rebuild()
-        request, token = compiled.take_request()
-        if token is not self._token:
-            fixed = [*blueprint.hidden, *blueprint.outline.further_inputs(compiled.pattern)]
-            for position, array in enumerate(fixed, len(blueprint.windows)):
-                request.set_input_tensor(position, ov.Tensor(array, shared_memory=True))
-        # Once simplified, a result may be an input or another result. They then share the buffer
-        # that was set last, so inputs go last, and a result that landed elsewhere is copied.
-        for position, array in enumerate(results):
-            request.set_output_tensor(position, ov.Tensor(array, shared_memory=True))
-        for position, (source, start, shape) in enumerate(blueprint.windows):
-            window = inputs[source].reshape(-1)[start : start + math.prod(shape)].reshape(shape)
-            request.set_input_tensor(position, ov.Tensor(window, shared_memory=True))
-        written = request.infer(share_outputs=True).to_tuple()
-        for array, actual in zip(results, written, strict=False):
-            if not np.may_share_memory(array, actual):
-                array[...] = actual
-        watched = written[-1].copy() if blueprint.is_guarded else np.zeros(0)
+        request = compiled.take_request()
+        further = request.run(blueprint, inputs, results)
+        is_finite = not blueprint.is_guarded or math.isfinite(sum(further[-1].tolist()))
+        if is_sampled and is_finite and blueprint.first_rounded:
+            self._check_range(rounding_error(further[0], *blueprint.first_rounded))
         if observe := self._settings.observe:
-            for which, actual in zip(self._observed, written[len(results) :], strict=False):
+            for which, actual in zip(self._observed, further, strict=False):
                 observe(*which, actual)
-        compiled.return_request(request, self._token)
-        return watched
+        compiled.return_request(request)
+        return is_finite
+
+    def _check_range(self, error: float) -> None:
+        if error > _MAX_ROUNDING_ERROR and not self._settings.is_passing:
+            self._warn_once(
+                "The input of the first int8 layer in %s does not fit the calibrated range: "
+                "rounding changed it by %.0f%%, so the results may be far off. Calibrate on "
+                "inputs like the real ones.",
+                100 * error,
+            )
 
     def _rebuild(self) -> pool.Compiled:
         self._warn_once(
@@ -273,10 +283,10 @@ class Engine:
                 kept = tuple(slice(size) for size in results[source].shape)
                 results[source][...] = np.asarray(array)[kept]
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str, *details: object) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
-            _log.warning(message, self._name)
+            _log.warning(message, self._name, *details)
 
 
 def _source_lines(region: Region) -> str:

@@ -18,6 +18,7 @@ from .rules.tensors import (
     inline,
     is_constant,
     is_int8_weight,
+    kernel_fence,
     reshape,
     shape_of,
     transpose,
@@ -57,6 +58,19 @@ def fuse_epilogues(model: Any) -> None:
             node.input_value(1)
         ):
             _fuse(node)
+    model.validate_nodes_and_infer_types()  # A result keeps the shape of its former source.
+
+
+def round_before_pooling(model: Any) -> None:
+    """Rounding keeps the order of numbers, so the layer before a maximum can write int8 at once."""
+    for pool in model.get_ordered_ops():
+        rounding = pool.get_type_name() == "MaxPool" and _only_reader(pool)
+        if rounding and rounding.get_type_name() == "FakeQuantize":
+            _, *bounds = rounding.input_values()
+            if all(bound.get_node().data.size == 1 for bound in bounds):
+                earlier = op.fake_quantize(pool.input_value(0), *bounds, LEVELS)
+                pool.set_argument(0, earlier.output(0))
+                rounding.output(0).replace(pool.output(0))
 
 
 def _fuse(node: Any) -> None:
@@ -86,6 +100,9 @@ def _fuse(node: Any) -> None:
     else:
         node.set_argument(1, _dequantised(integers, scales, feature_axes).output(0))
         result = finished(node, len(node.shape) - 1 if is_dense else 1)
+    if not shifts.any() and any(port.get_node().get_type_name() == "Reshape" for port in readers):
+        # With no bias in between, OpenVINO moves the scales past a reshape but keeps their axes.
+        result = kernel_fence(result)
     for port in readers:
         port.replace_source_output(result.output(0))
 

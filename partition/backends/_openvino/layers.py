@@ -5,7 +5,7 @@ A layer is known by its weights, so one calibration serves every shape and every
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -84,12 +84,6 @@ class Int8Layer(NamedTuple):
     """(4, channels or 1). The input goes from between the first two to one of `LEVELS` steps
     between the last two. None if only the weights are rounded."""
 
-    def rounded(self, x: Any, bounds: Iterable[Any], xp: Any = jnp) -> Any:
-        """`bounds` are its own, shaped to broadcast with `x`."""
-        low, high, new_low, new_high = bounds
-        steps = xp.round((xp.clip(x, low, high) - low) * ((LEVELS - 1) / (high - low)))
-        return steps * ((new_high - new_low) / (LEVELS - 1)) + new_low
-
 
 class Int8Layers(NamedTuple):
     key: str
@@ -112,6 +106,23 @@ class Rounding(NamedTuple):
     """The operand that is rounded as the layer's input is."""
     is_layer: bool
     """False for a sum that only shares that input."""
+
+
+def rounded(x: Any, axes: Sequence[int], bounds: Any, xp: Any = jnp) -> Any:
+    """`x` as a layer with these `Int8Layer.bounds` reads it. `axes` are its channels."""
+    low, high, new_low, new_high = (spread(row, axes, x.shape) for row in bounds)
+    steps = xp.round((xp.clip(x, low, high) - low) * ((LEVELS - 1) / (high - low)))
+    return steps * ((new_high - new_low) / (LEVELS - 1)) + new_low
+
+
+def rounding_error(x: NDArray[Any], axes: Sequence[int], bounds: NDArray[Any]) -> float:
+    """What `rounded` loses by clipping and by its steps, relative to the size of `x`."""
+    low, high, new_low, new_high = bounds
+    with np.errstate(all="ignore"):
+        exact = x * spread((new_high - new_low) / (high - low), axes, x.shape)
+        lost = np.square(rounded(x, axes, bounds, np) - exact).sum(dtype=np.float64)
+        size = np.square(exact).sum(dtype=np.float64)
+        return math.sqrt(lost / size) if size else 0.0
 
 
 def spread(vector: Any, axes: Sequence[int], shape: Sequence[int]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from .outline import SizePattern
+from .request import Request
 
 MAX_ENGINES = 256
 
@@ -20,17 +21,16 @@ class Compiled:
     def __init__(self, model: Any, pattern: SizePattern, source: object = None) -> None:
         """`source` is what it was imported from, which it goes on reading."""
         self.model, self.pattern, self._source = model, pattern, source
-        # Each request comes with a token for the region whose constants it was last given.
-        self._idle: list[tuple[Any, object]] = [(model.create_infer_request(), None)]
+        self._idle = [Request(model, pattern)]
 
-    def take_request(self) -> tuple[Any, object]:
+    def take_request(self) -> Request:
         try:
             return self._idle.pop()
         except IndexError:
-            return self.model.create_infer_request(), None
+            return Request(self.model, self.pattern)
 
-    def return_request(self, request: Any, token: object) -> None:
-        self._idle.append((request, token))
+    def return_request(self, request: Request) -> None:
+        self._idle.append(request)
 
 
 class Family:

@@ -23,7 +23,7 @@ from jaxgraph._jax.types import dtype_of, shape_of
 
 from . import weights
 from .kv_cache import is_small_write
-from .layers import Rounding, spread
+from .layers import Rounding, rounded, spread
 from .support import without_wrappers
 
 # It runs once, so the time that LLVM would spend on it is not won back.
@@ -190,8 +190,7 @@ def _in_int8(node: Node, operands: list[Any], uses: Sequence[Rounding], dither: 
     for layer, int8, position, is_layer in uses:
         x = operands[position].astype(np.float32)
         if int8.bounds is not None:
-            bounds = [spread(row, layer.data_axes, x.shape) for row in int8.bounds]
-            x = int8.rounded(x * dither, bounds)
+            x = rounded(x * dither, layer.data_axes, int8.bounds)
         operands[position] = x.astype(operands[position].dtype)
         if is_layer:
             widened = int8.weights * spread(int8.scales, [0], int8.weights.shape)

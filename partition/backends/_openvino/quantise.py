@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import processor, weights
-from .layers import Int8Layer, Layer
+from .layers import Int8Layer, Layer, rounded
 from .library import import_nncf, op, ov
 
 _MAX_ROWS = 256
@@ -28,6 +28,9 @@ _BATCH_BYTES = 2**27
 _MAX_ERROR, _MAX_LAST_ERROR = 0.25, 0.05
 # How much of the unevenness of a dense layer's inputs is moved into its weights.
 _SMOOTHING = 0.6
+# The extremes of fewer rows than this fall well short of those that later calls bring.
+_ENOUGH_ROWS = 256
+_nncf_lock = threading.Lock()
 
 
 class Statistics:
@@ -59,11 +62,16 @@ class Statistics:
         return np.asarray(self.total / self.count, np.float32)
 
     def extremes(self) -> NDArray[np.float32]:
-        """A channel that has stayed small may only have been lucky, so it gets the usual range."""
+        """A channel that has stayed small may only have been lucky, so it gets the usual range.
+
+        That is the median of the channels' extremes. With few rows, it is the quantile that
+        would be the median if there were enough.
+        """
         if self.layer.groups > 1:
             return np.stack([self.low, self.high])
-        low, high = np.median(self.low), np.median(self.high)
-        return np.stack([np.minimum(self.low, low), np.maximum(self.high, high)])
+        share = 0.5 ** min(1, self.count / _ENOUGH_ROWS)
+        low, high = np.quantile(self.low, 1 - share), np.quantile(self.high, share)
+        return np.stack([np.minimum(self.low, low), np.maximum(self.high, high)], dtype=np.float32)
 
     def is_usable(self) -> bool:
         """False if the inputs were all zero, or not all finite."""
@@ -91,12 +99,13 @@ def quantise(statistics: Sequence[Statistics]) -> dict[str, Int8Layer]:
     layers: dict[str, Int8Layer] = {}
     usable = sorted(filter(Statistics.is_usable, statistics), key=lambda seen: seen.layer.key)
     # NNCF draws its progress on standard output, which may be the program's own.
-    with contextlib.redirect_stdout(sys.stderr):
+    # Two redirections that overlapped would never give it back.
+    with _nncf_lock, contextlib.redirect_stdout(sys.stderr):
         for batch in _batches(usable):
-            rounded = dict(zip(batch, _with_rounded_inputs(batch), strict=True))
-            coarse = [seen for seen in batch if _error(seen, rounded[seen]) > seen.max_error]
-            rounded |= zip(coarse, _with_float_inputs(coarse) if coarse else [], strict=True)
-            layers |= {seen.layer.key: int8 for seen, int8 in rounded.items()}
+            forms = dict(zip(batch, _with_rounded_inputs(batch), strict=True))
+            coarse = [seen for seen in batch if _error(seen, forms[seen]) > seen.max_error]
+            forms |= zip(coarse, _with_float_inputs(coarse) if coarse else [], strict=True)
+            layers |= {seen.layer.key: int8 for seen, int8 in forms.items()}
     return layers
 
 
@@ -171,7 +180,7 @@ def _read_back(batch: Sequence[Statistics], model: Any) -> list[Int8Layer]:
     for seen, result in zip(batch, model.get_results(), strict=True):
         x, kernel = (y.get_node() for y in result.input_value(0).get_node().input_values())
         integers, scales = _constants_behind(kernel)
-        bounds, smoothing, mean = None, np.float32(1), seen.mean
+        bounds, smoothing, usual = None, np.float32(1), seen.mean
         if x.get_type_name() == "FakeQuantize":
             source, *limits = (y.get_node() for y in x.input_values())
             low, high, new_low, new_high = (limit.data.ravel() for limit in limits)
@@ -181,10 +190,13 @@ def _read_back(batch: Sequence[Statistics], model: Any) -> list[Int8Layer]:
                 np.broadcast_arrays(low / smoothing, high / smoothing, new_low, new_high)
             )
             bounds = bounds[:, :1].copy() if (bounds == bounds[:, :1]).all() else bounds
-            mean = mean * smoothing
+        elif seen.rows:  # Outliers are why its inputs are not rounded, and they own the mean.
+            usual = np.median(seen.rows, 0)
         integers = weights.interned(integers.reshape(_kernel_shape(seen.layer)))
         scales = scales.ravel().astype(np.float32)
-        layers.append(Int8Layer(integers, scales, _shifts(seen, integers, scales, mean), bounds))
+        exact = _applied(seen.layer, _kernel(seen.layer), usual)
+        shifts = exact - scales * _applied(seen.layer, integers, usual * smoothing)
+        layers.append(Int8Layer(integers, scales, shifts, bounds))
     return layers
 
 
@@ -194,18 +206,12 @@ def _constants_behind(node: Any) -> list[NDArray[Any]]:
     return [array for x in node.input_values() for array in _constants_behind(x.get_node())]
 
 
-def _shifts(
-    seen: Statistics, integers: NDArray[Any], scales: NDArray[Any], mean: NDArray[Any]
-) -> NDArray[np.float32]:
-    """What the rounded weights fall short by on the mean input, which they are given as `mean`."""
-    groups = max(seen.layer.groups, 1)
-
-    def on(kernel: NDArray[Any], x: NDArray[Any]) -> NDArray[Any]:
-        by_channel = kernel.sum(tuple(range(2, kernel.ndim)), np.float32)
-        grouped = by_channel.reshape(groups, -1, kernel.shape[1])
-        return np.einsum("gfc,gc->gf", grouped, x.reshape(groups, -1)).ravel()
-
-    return on(_kernel(seen.layer), seen.mean) - scales * on(integers, mean)
+def _applied(layer: Layer, kernel: NDArray[Any], x: NDArray[Any]) -> NDArray[np.float32]:
+    """Each feature, for an input that is `x` in every place."""
+    groups = max(layer.groups, 1)
+    by_channel = kernel.sum(tuple(range(2, kernel.ndim)), np.float32)
+    grouped = by_channel.reshape(groups, -1, kernel.shape[1])
+    return np.asarray(np.einsum("gfc,gc->gf", grouped, x.reshape(groups, -1)).ravel())
 
 
 def _error(seen: Statistics, int8: Int8Layer) -> float:
@@ -214,7 +220,7 @@ def _error(seen: Statistics, int8: Int8Layer) -> float:
         return 0.0
     rows, some = np.stack(seen.rows), slice(None, None, 1 + seen.layer.features // 1024)
     exact = rows @ _kernel(seen.layer)[some].astype(np.float32).T
-    sums = int8.rounded(rows, int8.bounds, np) @ int8.weights[some].astype(np.float32).T
+    sums = rounded(rows, [1], int8.bounds, np) @ int8.weights[some].astype(np.float32).T
     gaps = np.linalg.norm(sums * int8.scales[some] + int8.shifts[some] - exact, axis=1)
     # What all of a row's results share, as logits do, says nothing.
     sizes = np.linalg.norm(exact - exact.mean(1, keepdims=True), axis=1)

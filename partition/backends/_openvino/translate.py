@@ -90,6 +90,7 @@ class Translation:
         self.windows: list[tuple[int, int, Sequence[int]]] = []
         self.observed: list[tuple[Layer, bool]] = []
         self.roundings: dict[Node, list[Rounding]] = {}
+        self.first_rounded: tuple[Sequence[int], NDArray[Any]] | None = None
         for step in Fusions(graph).live_steps():
             self._translate(step)
         results: dict[_Value, int] = {}
@@ -228,6 +229,9 @@ class Translation:
         self.roundings[step.node] = [use]
         x = broadcast(data.tensor, aval_of(step.inputs[position]).shape)
         if int8.bounds is not None:
+            if not self.first_rounded:
+                self.first_rounded = layer.data_axes, int8.bounds
+                self._observed.append(x)
             earlier = self._rounded.get(data)
             if earlier and np.array_equal(earlier[1].int8.bounds, int8.bounds):  # type: ignore[arg-type]
                 x = earlier[0]

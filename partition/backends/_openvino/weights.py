@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 # A smaller array is copied and hashed again whenever it is needed.
-_MIN_SHARED_BYTES = 4096
+_MIN_SHARED_BYTES = 1024
 
 
 class _Buffer:

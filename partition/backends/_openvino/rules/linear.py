@@ -127,7 +127,13 @@ def _matmul_obstacle(node: Node) -> str | None:
     types: list[Any] = [value.aval for value in (*node.inputs, *node.outputs)]
     if any(aval.dtype not in (np.float32, jnp.bfloat16) for aval in types):
         return "the engine multiplies only float32 and bfloat16"
-    if isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+    precision = node.params["precision"]
+    # jax.nn.dot_product_attention asks for this one, which is how the engine multiplies bfloat16.
+    if precision is lax.DotAlgorithmPreset.BF16_BF16_F32 and all(
+        aval.dtype == jnp.bfloat16 for aval in types[:2]
+    ):
+        return None
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "it asks for a particular dot algorithm"
     return None
 

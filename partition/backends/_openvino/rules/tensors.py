@@ -73,6 +73,11 @@ def fence(x: Tensor) -> Tensor:
     return op.multiply(x, scalar_like(x, 1))
 
 
+def kernel_fence(x: Tensor) -> Tensor:
+    """A fence that the kernel which makes `x` takes in: a leaky ReLU of slope one."""
+    return op.prelu(x, np.ones(1, np.float32))
+
+
 def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:
     shape = tuple(shape)
     return x if shape == shape_of(x) else op.reshape(x, constant(shape), False)
