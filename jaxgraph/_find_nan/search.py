@@ -13,7 +13,7 @@ from jaxgraph._transform.examined import Examined, examine
 
 from .finding import Finding, Located, describe, describe_unreproduced
 from .ranking import MASK, OTHER, Culprit, Ranking
-from .start import Start
+from .start import SearchStart
 from .stepping import LOOPS
 from .tags import is_finite
 from .tracker import Hit, Tracker
@@ -61,7 +61,7 @@ def _find(examined: Examined) -> Finding | None:
 
 
 def _locate(tree: NodeTree, arrays: Sequence[Any], outputs: Sequence[int]) -> Located | None:
-    start = Start(tree, arrays)
+    start = SearchStart(tree, arrays)
     sources = len(start.sources)
     count = sources + len(tree.nodes)
     traps = find_traps(tree, most=OTHER // (2 * count + 2) - 1)
@@ -85,7 +85,7 @@ def _locate(tree: NodeTree, arrays: Sequence[Any], outputs: Sequence[int]) -> Lo
     return None
 
 
-def _within_loops(start: Start, ranking: Ranking, hit: Hit) -> tuple[Ranking, Culprit]:
+def _within_loops(start: SearchStart, ranking: Ranking, hit: Hit) -> tuple[Ranking, Culprit]:
     """Narrows a loop down to its first faulty iteration, and then to the first origin in that."""
     tree, sources, culprit = start.tree, len(start.sources), ranking.culprit(hit.tag)
     while loops := _loops_around(tree, culprit.origin - sources)[len(ranking.iterations) :]:

@@ -10,7 +10,7 @@ from jaxgraph._jax.interpreter import Values
 from jaxgraph._jax.types import byte_size, is_ref
 
 
-class Start:
+class SearchStart:
     """At first at the arguments. The first run moves it up to the fault, to spare the others."""
 
     def __init__(self, tree: NodeTree, arrays: Sequence[Any]) -> None:

@@ -18,7 +18,7 @@ from jaxgraph._jax.types import Value, as_array, is_ref
 from .flood import Flood, drained, filled, flooded
 from .ranking import MASK, OTHER, Ranking
 from .spread import COPIES, FINITE
-from .start import Start
+from .start import SearchStart
 from .stepping import LOOPS, fresh, is_opened, needed_for, run_plain, steps
 from .tags import Tagged, TagRule, can_be_nan, healed, is_finite, settled, stamped, tagged_result
 
@@ -32,7 +32,7 @@ class Hit(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, start: Start, ranking: Ranking) -> None:
+    def __init__(self, start: SearchStart, ranking: Ranking) -> None:
         self._start, self._ranking = start, ranking
         self._tree, self._sources = start.tree, start.sources
         self.operands: list[Any] | None = None

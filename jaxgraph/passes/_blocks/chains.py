@@ -67,7 +67,7 @@ def find_chains(facts: Index, is_seed: Callable[[Node], bool]) -> list[WideChain
             is_new = node.eqn.outvars and node.eqn.outvars[0] not in seen
             is_tried = is_new and (node.op == "dot_general") == is_matmul and is_seed(node)
             if is_tried and (marks := outer_marks(facts, node)):
-                chains.append(chain := _Flood(facts, node, marks).chain)
+                chains.append(chain := _ChainSearch(facts, node, marks).chain)
                 seen.update(chain.core, chain.sides)
     return chains
 
@@ -96,7 +96,7 @@ def compared_to_itself(facts: Index, chain: WideChain, node: Node) -> list[Node]
     return path
 
 
-class _Flood:
+class _ChainSearch:
     def __init__(self, facts: Index, seed: Node, marks: Marks) -> None:
         self.chain, self._facts = WideChain(), facts
         self._from_matmul = seed.op not in ELEMENTWISE
