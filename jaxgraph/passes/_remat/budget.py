@@ -26,6 +26,7 @@ _COMPILATIONS = 5
 # A plan that uses less of the budget than this is made again, with less recomputation.
 _ENOUGH = 0.8
 _DOUBTFUL = 1.6
+_FEW_BYTES = 2**20 / 10
 
 
 class Footprint(NamedTuple):
@@ -67,23 +68,15 @@ def within_budget(
         return counted[key]
 
     # The estimate may be too high, and then nothing need be given up.
-    if (
-        device.estimate(plan(math.inf)) <= _DOUBTFUL * budget
-        and attempt(math.inf)[1].bytes <= budget
-    ):
+    overruns: float = device.estimate(plan(math.inf))
+    if overruns <= _DOUBTFUL * budget and attempt(math.inf)[1].bytes <= budget:
         return attempt(math.inf)
-    goal, fits, overruns = budget / MARGIN, 0.0, math.inf
+    goal, fits = budget / MARGIN, 0.0
     for _ in range(_COMPILATIONS):
-        known = len(counted)
         graph, (size, doubt) = attempt(goal)
         estimate: float = device.estimate(graph)
         if size <= budget:
-            if (
-                doubt
-                or size >= _ENOUGH * budget
-                or not _has_repeats(graph)
-                or len(counted) == known
-            ):
+            if doubt or size >= _ENOUGH * budget or not _has_repeats(graph):
                 break
             fits = max(goal, estimate)
         elif estimate > goal * MARGIN:  # It is as lean as it gets.
@@ -133,7 +126,7 @@ def note_on_repeats(before: Graph, after: Graph) -> Note:
 
 
 def mebibytes(size: float) -> str:
-    if size < 2**20 / 10:
+    if size < _FEW_BYTES:
         return f"{size:,.0f} bytes"
     return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 1}f} MiB"
 
@@ -150,10 +143,11 @@ def _refusal(
         lines[short(node.source)] += size
     holders = ", ".join(f"{line} ({mebibytes(size)})" for line, size in lines.most_common(4))
     how = f"an estimate, as {least.doubt}" if least.doubt else "the compiler's count"
+    rounded = f"{mebibytes(least.bytes)}, " * (least.bytes >= _FEW_BYTES)
     return (
         f"The function called at {short(current_line())} cannot fit its temporaries in "
         f"{option}={budget:,.0f} bytes. The least that it can reach is about {least.bytes:,} bytes "
-        f"({mebibytes(least.bytes)}, by {how}). By estimate, these lines hold the most then: "
+        f"({rounded}by {how}). By estimate, these lines hold the most then: "
         f"{holders or 'none'}. Raise the budget, or use a smaller batch."
         + "".join(f"\n{note}" for note in notes_on_step(graph)[:3])
     )
