@@ -208,7 +208,7 @@ class Engine:
     def outputs(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
         """The engine's own answer for the inputs that are not frozen, or None if it has none."""
         results = [np.empty(shape, dtype) for shape, dtype in self.blueprint.results]
-        trusted = not results or self._infer(self._operands(inputs), results)
+        trusted = not results or _are_finite(self._infer(self._operands(inputs), results))
         return self._as_outputs(np, results) if trusted else None
 
     def _operands(self, inputs: Sequence[Any]) -> list[Any]:
@@ -230,26 +230,26 @@ class Engine:
     def _run(self, inputs: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
         number = next(self._calls)
         is_sampled = number.bit_count() == 1 or number % _SAMPLE_EVERY == 0
-        if not self._infer(inputs, results, is_sampled):
+        if not _are_finite(self._infer(inputs, results, is_sampled)):
             apart(lambda: self._run_on_xla(inputs, results))
 
     @with_denormals()
     def _infer(
         self, inputs: list[NDArray[Any]], results: list[NDArray[Any]], is_sampled: bool = False
-    ) -> bool:
-        """Fill in the results, and tell whether they count: all that is watched was finite."""
+    ) -> list[float]:
+        """Fill in the results, and return the sums of what is watched."""
         blueprint = self.blueprint
         compiled = self._family.use(self._plan) or self._rebuild()
         request = compiled.take_request()
         further = request.run(blueprint, inputs, results)
-        is_finite = not blueprint.is_guarded or math.isfinite(sum(further[-1].tolist()))
-        if is_sampled and is_finite and blueprint.first_rounded:
+        watched = further[-1].tolist() if blueprint.is_guarded else []
+        if is_sampled and blueprint.first_rounded and _are_finite(watched):
             self._check_range(rounding_error(further[0], *blueprint.first_rounded))
         if observe := self._settings.observe:
             for which, actual in zip(self._observed, further, strict=False):
                 observe(*which, actual)
         compiled.return_request(request)
-        return is_finite
+        return watched
 
     def _check_range(self, error: float) -> None:
         if error > _MAX_ROUNDING_ERROR and not self._settings.is_passing:
@@ -287,6 +287,10 @@ class Engine:
         if message not in self._warnings:
             self._warnings.add(message)
             _log.warning(message, self._name, *details)
+
+
+def _are_finite(sums: Sequence[float]) -> bool:
+    return math.isfinite(sum(sums))
 
 
 def _source_lines(region: Region) -> str:
