@@ -10,7 +10,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxgraph._jax.calls import donated_inputs, is_plain_jit, without_donation
 from jaxgraph._jax.equations import rewire
-from jaxgraph._jax.source import nested
+from jaxgraph._jax.source import is_from_jax, nested, without_first_caller
 from jaxgraph._jax.subjaxprs import Body, bodies_of, with_bodies
 from jaxgraph._jax.types import Value, is_ref
 
@@ -77,9 +77,10 @@ class Inliner:
         renamed: dict[Var, Value] = dict(zip(jaxpr.invars, operands, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
             renamed[var] = self._constant(var, value)
+        is_shared = call is not None and is_from_jax(jaxpr)
         for eqn in jaxpr.eqns:
             inputs = [v if isinstance(v, Literal) else renamed[v] for v in eqn.invars]
-            source = eqn.source_info
+            source = without_first_caller(eqn.source_info) if is_shared else eqn.source_info
             source = nested(call, source) if call and not is_placed(source) else source
             results: Sequence[Value]
             region_call = self._region_call(eqn)

@@ -15,6 +15,7 @@ from types import CodeType
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import Jaxpr
 from jax.extend.source_info_util import SourceInfo
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -22,6 +23,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     os.path.dirname(jax.__file__) + os.sep,
     *(os.path.join(_PACKAGE, name) for name in ("_core", "_jax", "_compose", "_transform")),
+)
+_ARRAY_LIBRARY = tuple(
+    os.path.join(_MACHINERY[0], "_src", name) for name in ("numpy", "nn", "scipy", "random")
 )
 
 
@@ -32,6 +36,17 @@ def nested(outer: SourceInfo, inner: SourceInfo) -> SourceInfo:
     else:
         traceback = inner.traceback + outer.traceback
     return SourceInfo(traceback, outer.name_stack + inner.name_stack)
+
+
+def is_from_jax(jaxpr: Jaxpr) -> bool:
+    """Whether it is the body of one of JAX's array functions, such as `jnp.where`."""
+    return (jaxpr.debug_info.func_src_info or "").partition(" at ")[2].startswith(_ARRAY_LIBRARY)
+
+
+def without_first_caller(record: SourceInfo) -> SourceInfo:
+    """JAX keeps such a body for all callers. If a pass or a derivative was the first, its
+    equations carry the line that was being worked on, in some other function."""
+    return SourceInfo(None, record.name_stack) if any(_frames(record)) else record
 
 
 def is_copy_of(records: Iterable[SourceInfo]) -> Callable[[SourceInfo], bool]:

@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jaxgraph as jg
+from jaxgraph._jax.equations import at_source_of
 
 X = jnp.array([0.5, -1.0, 2.0])
 
@@ -67,6 +68,20 @@ def test_graph_is_immutable():
         graph.nodes = ()
     with pytest.raises(TypeError):
         graph.nodes[0].params["axes"] = ()
+
+
+def test_source_is_not_the_line_that_a_pass_was_at_when_jax_cached_a_function():
+    def first(x):
+        return jnp.sin(x)
+
+    def later(x):
+        return jnp.where(x > 0, x, x)
+
+    x = jnp.ones((3, 1, 7, 1, 2))  # a shape that JAX has not yet seen
+    with at_source_of(jg.trace(first, x).nodes[0].eqn):
+        jax.make_jaxpr(lambda x: later(x))(x)
+    line = inspect.getsourcelines(later)[1] + 1
+    assert {node.source for node in jg.trace(later, x).nodes} == {f"{__file__}:{line}"}
 
 
 def test_source_is_the_users_line_even_for_cached_library_code():
