@@ -53,10 +53,8 @@ def pytest_addoption(parser):
 
 def is_in_half(item, half, turns):
     """The two versions of JAX take the tests of a file in turns, so each runs once."""
-    if (
-        "nnx" in item.nodeid + inspect.getsource(item.function)
-        or item.path.name == "test_buffers.py"
-    ):
+    body = inspect.getsource(item.function).partition("def test_")[2]
+    if "nnx" in item.nodeid + body or item.path.name == "test_buffers.py":
         return True  # The newest JAX may have to skip it.
     return next(turns[item.path]) % 2 == half
 

@@ -100,7 +100,15 @@ def expected():
     return value_and_gradient(model)
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(PASSES, 2)))
+# A pass that is listed late must mostly run ahead, which is the harder order.
+PAIRS = [
+    pair
+    for early, late in itertools.combinations(PASSES, 2)
+    for pair in ((late, early), pytest.param(early, late, marks=pytest.mark.thorough))
+]
+
+
+@pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_both_fire_or_a_note_says_why_not(first, second):
     both = {first, second}
     fast = jg.transform(model, PASSES[first](), PASSES[second]())
