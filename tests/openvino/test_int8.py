@@ -210,6 +210,17 @@ def test_inputs_that_are_unlike_the_calibration_data_get_one_warning(scale, capl
 
 
 @needs_nncf
+def test_a_length_whose_pooled_values_outgrow_the_range_gets_the_warning(caplog):
+    first, last = normal(64, 64, seed=1) / 8, normal(64, 10, seed=2) / 8
+    data = [(normal(64, length, 64, seed=length),) for length in (16, 48)]
+    fast = in_int8(lambda x: (x @ first).mean(1) @ last, data)
+    fast(normal(8, 30, 64)).block_until_ready()
+    assert not caplog.text
+    fast(normal(8, 2, 64)).block_until_ready()
+    assert "does not fit the calibrated range" in caplog.text
+
+
+@needs_nncf
 def test_threads_that_start_at_once_calibrate_once():
     fast, stdout = jax.jit(in_int8(mlp)), sys.stdout
     with (

@@ -31,9 +31,9 @@ class Blueprint(NamedTuple):
     """Whether the model's last output must be finite for the rest to count."""
     int8_flops: tuple[int, int]
     """Those of layers that multiply in int8, and of layers with only their weights in it."""
-    first_rounded: tuple[Sequence[int], NDArray[Any]] | None
-    """The channel axes and bounds of the first input that is rounded to int8. The model returns
-    that input after its results."""
+    ranges: Sequence[tuple[Sequence[int], NDArray[Any]]]
+    """The channel axes and bounds of the first and the last input that is rounded to int8. The
+    model returns those inputs after its results."""
     outline: Outline
 
     @classmethod
@@ -65,7 +65,7 @@ def draw_up(translation: Translation, precision: str) -> tuple[Blueprint, Any]:
         translation.outputs,
         translation.is_guarded,
         translation.int8_flops(),
-        translation.first_rounded,
+        translation.ranges,
         outline(model),
     )
     return blueprint, model

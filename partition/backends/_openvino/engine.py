@@ -23,7 +23,7 @@ from .blueprint import Blueprint, draw_up
 from .check import SelfCheck
 from .denormals import with_denormals
 from .disk_cache import DiskCache
-from .layers import Int8Layers, Layer, Rounding, rounding_error
+from .layers import Int8Layers, Layer, Rounding, rounding_errors
 from .library import ov
 from .outline import SizePattern, generalised
 from .program import Program
@@ -36,7 +36,7 @@ _log = logging.getLogger("jaxgraph")
 _MAX_KERNELS = 128
 # Comparing an input with the calibrated range takes time, so only some calls do it.
 _SAMPLE_EVERY = 256
-_MAX_ROUNDING_ERROR = 0.3
+_MAX_CLIPPING_ERROR, _MAX_ROUNDING_ERROR = 0.1, 0.3
 
 
 @functools.cache
@@ -243,20 +243,22 @@ class Engine:
         request = compiled.take_request()
         further = request.run(blueprint, inputs, results)
         watched = further[-1].tolist() if blueprint.is_guarded else []
-        if is_sampled and blueprint.first_rounded and _are_finite(watched):
-            self._check_range(rounding_error(further[0], *blueprint.first_rounded))
+        if is_sampled and _are_finite(watched):
+            for x, (axes, bounds) in zip(further, blueprint.ranges, strict=False):
+                self._check_range(*rounding_errors(x, axes, bounds))
         if observe := self._settings.observe:
             for which, actual in zip(self._observed, further, strict=False):
                 observe(*which, actual)
         compiled.return_request(request)
         return watched
 
-    def _check_range(self, error: float) -> None:
-        if error > _MAX_ROUNDING_ERROR and not self._settings.is_passing:
+    def _check_range(self, by_clipping: float, error: float) -> None:
+        is_unfit = by_clipping > _MAX_CLIPPING_ERROR or error > _MAX_ROUNDING_ERROR
+        if is_unfit and not self._settings.is_passing:
             self._warn_once(
-                "The input of the first int8 layer in %s does not fit the calibrated range: "
+                "The input of an int8 layer in %s does not fit the calibrated range: "
                 "rounding changed it by %.0f%%, so the results may be far off. Calibrate on "
-                "inputs like the real ones.",
+                "inputs like the real ones, the shortest and the longest included.",
                 100 * error,
             )
 

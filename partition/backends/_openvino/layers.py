@@ -115,14 +115,15 @@ def rounded(x: Any, axes: Sequence[int], bounds: Any, xp: Any = jnp) -> Any:
     return steps * ((new_high - new_low) / (LEVELS - 1)) + new_low
 
 
-def rounding_error(x: NDArray[Any], axes: Sequence[int], bounds: NDArray[Any]) -> float:
-    """What `rounded` loses by clipping and by its steps, relative to the size of `x`."""
+def rounding_errors(x: NDArray[Any], axes: Sequence[int], bounds: NDArray[Any]) -> list[float]:
+    """What `rounded` loses by clipping, and with its steps too, relative to the size of `x`."""
     low, high, new_low, new_high = bounds
     with np.errstate(all="ignore"):
         exact = x * spread((new_high - new_low) / (high - low), axes, x.shape)
-        lost = np.square(rounded(x, axes, bounds, np) - exact).sum(dtype=np.float64)
-        size = np.square(exact).sum(dtype=np.float64)
-        return math.sqrt(lost / size) if size else 0.0
+        clipped = np.clip(exact, spread(new_low, axes, x.shape), spread(new_high, axes, x.shape))
+        parts = exact, clipped - exact, rounded(x, axes, bounds, np) - exact
+        size, *lost = (np.square(part).sum(dtype=np.float64) for part in parts)
+        return [math.sqrt(squares / size) if size else 0.0 for squares in lost]
 
 
 def spread(vector: Any, axes: Sequence[int], shape: Sequence[int]) -> Any:

@@ -90,9 +90,13 @@ class Translation:
         self.windows: list[tuple[int, int, Sequence[int]]] = []
         self.observed: list[tuple[Layer, bool]] = []
         self.roundings: dict[Node, list[Rounding]] = {}
-        self.first_rounded: tuple[Sequence[int], NDArray[Any]] | None = None
+        self._ranged: list[tuple[Tensor, Sequence[int], NDArray[Any]]] = []
         for step in Fusions(graph).live_steps():
             self._translate(step)
+        # Returning every layer's input would keep the kernels from handing on int8.
+        ends = self._ranged[:1] + self._ranged[1:][-1:]
+        self._observed += [x for x, _, _ in ends]
+        self.ranges = [(axes, bounds) for _, axes, bounds in ends]
         results: dict[_Value, int] = {}
         self.outputs: list[int | NDArray[Any]] = [
             results.setdefault(value, len(results))
@@ -229,9 +233,7 @@ class Translation:
         self.roundings[step.node] = [use]
         x = broadcast(data.tensor, aval_of(step.inputs[position]).shape)
         if int8.bounds is not None:
-            if not self.first_rounded:
-                self.first_rounded = layer.data_axes, int8.bounds
-                self._observed.append(x)
+            self._ranged.append((x, layer.data_axes, int8.bounds))
             earlier = self._rounded.get(data)
             if earlier and np.array_equal(earlier[1].int8.bounds, int8.bounds):  # type: ignore[arg-type]
                 x = earlier[0]
