@@ -87,6 +87,8 @@ def _optimized(
     before, after = (mebibytes(device.estimate(x)) for x in (graph, result))
     if result.nodes == graph.nodes:
         verdict = f"leaves the program as it is. Its temporary memory is an estimated {before}"
+    elif memory is not None:  # The note on the budget has the better figure for the result.
+        verdict = f"starts from an estimated {before} of temporary memory"
     else:
         verdict = f"takes the temporary memory from an estimated {before} to {after}"
     return result.with_notes(Note(f"On a {platform.upper()}, jg.optimize {verdict}."))

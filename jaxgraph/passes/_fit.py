@@ -39,7 +39,8 @@ def fit_into(budget: float, in_blocks: Callable[[int], Graph], device: DeviceMod
 
         yield (cheap := attempt(1, repeats=0))
         blocks = _block_bytes(start(1), device)
-        if blocks / 2 >= device.estimate(cheap) - goal:
+        # Halving the blocks frees half of this, and attention's results may make up the rest.
+        if blocks >= device.estimate(cheap) - goal:
             yield attempt(2, repeats=0)
         shrinks = [x for x in _SHRINKS if blocks / x <= _BLOCKS_SHARE * goal] or _SHRINKS[-1:]
         yield from (attempt(shrink, repeats=1) for shrink in shrinks if shrink <= _FAIR_SHRINK)

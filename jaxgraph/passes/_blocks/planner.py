@@ -254,7 +254,7 @@ def _why_whole(reader: Node | None, seed: Node) -> str:
             "needs it, put jax.checkpoint around that body"
         )
     if reader is None:
-        return "its large array is also needed as an output, so it must exist in full. Return less"
+        return "its large array is also needed as an output, and stays whole unless you return less"
     if reader.region:
         return f"{reader} reads its large array. Run this pass before the one that made that"
     if primal_of(reader.eqn):

@@ -122,7 +122,8 @@ def note_on_repeats(before: Graph, after: Graph) -> Note:
         what = "cheap nodes alone, and no matmul, convolution or attention"
     else:
         what = f"matmuls or convolutions that add {share:.1%} to their FLOPs"
-    return Note(f"Recomputation repeats {what}." if extra > 0 else "Nothing is recomputed.")
+    nothing = f"Nothing is recomputed{' but what the regions do themselves' * bool(after.regions)}."
+    return Note(f"Recomputation repeats {what}." if extra > 0 else nothing)
 
 
 def mebibytes(size: float) -> str:
@@ -141,7 +142,8 @@ def _refusal(
     lines = Counter[str]()
     for node, size in peak(graph, device).values:
         lines[short(node.source)] += size
-    holders = ", ".join(f"{line} ({mebibytes(size)})" for line, size in lines.most_common(4))
+    total = max(lines.total(), 1)
+    holders = ", ".join(f"{line} ({size / total:.0%})" for line, size in lines.most_common(4))
     how = f"an estimate, as {least.doubt}" if least.doubt else "the compiler's count"
     rounded = f"{mebibytes(least.bytes)}, " * (least.bytes >= _FEW_BYTES)
     return (
