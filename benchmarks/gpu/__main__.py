@@ -13,6 +13,7 @@ PARTS = (
     Part("corner", "benchmarks.gpu.pooling", share=2),
     Part("sparse", "benchmarks.gpu.tables", share=2),
     Part("sparse", "benchmarks.gpu.torch_tables", share=1, peer="torch"),
+    Part("attention", "benchmarks.gpu.attention", share=1),
     Part("steps", "benchmarks.gpu.steps", share=6),
     Part("steps", "benchmarks.gpu.torch_steps", share=5, peer="torch"),
     Part("billion", "benchmarks.gpu.billion", share=2),

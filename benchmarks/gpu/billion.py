@@ -15,4 +15,5 @@ def rows(setting: Setting) -> Iterator[Row]:
         "tuned": decoder.tuned(model, setting.platform),
         "jg.optimize": jg.optimize(decoder.plain(model), platform=setting.platform),
     }
-    return step_rows("BILLION step" if setting.is_full else "Tiny step for BILLION", model, steps)
+    group = "BILLION step" if setting.is_full else "Tiny step for BILLION"
+    return step_rows(group, model, steps, setting)

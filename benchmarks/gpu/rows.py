@@ -45,6 +45,7 @@ class Row:
     program: Callable[[], Program] | None = None
     kind: str = ""  # tells apart the rows of a group that are not meant to agree
     tolerance: float = 0.0  # of each value's error, relative to its norm
+    needs_cudnn: bool = False  # Without the kernel, right values would prove nothing of it.
 
     @property
     def label(self) -> str:

@@ -42,10 +42,13 @@ def start(model: decoder.Model, step: Any) -> Trial:
     return Trial({"loss": np.asarray(loss), **values}, run)
 
 
-def step_rows(group: str, model: decoder.Model, steps: Mapping[str, Any]) -> Iterator[Row]:
+def step_rows(
+    group: str, model: decoder.Model, steps: Mapping[str, Any], setting: Setting
+) -> Iterator[Row]:
     for name, step in steps.items():
         program = partial(Program, step, decoder.shapes(model), donated=(0,))
-        yield Row(group, name, partial(start, model), program, tolerance=TOLERANCE)
+        needs_cudnn = name != "plain" and setting.platform == "gpu"
+        yield Row(group, name, partial(start, model), program, "", TOLERANCE, needs_cudnn)
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -63,4 +66,4 @@ def rows(setting: Setting) -> Iterator[Row]:
         ),
         "jg.optimize of float32, precision=bf16": optimize(in_float32, precision="bf16"),
     }
-    return step_rows(group, model, steps)
+    return step_rows(group, model, steps, setting)

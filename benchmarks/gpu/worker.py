@@ -51,9 +51,15 @@ def first_of(folder: Path, key: str, candidate: Any) -> Any:
     return pickle.loads(file.read_bytes())
 
 
+def check_kernels(row: Row, compiled: Any) -> None:
+    if row.needs_cudnn and not all(absent_gpu.kernels(compiled)):
+        raise WrongValues("it does not call cuDNN's attention both ways; see its report")
+
+
 def measure(row: Row, compiled: Any, folder: Path, rounds: int) -> str:
     if row.program and compiled is None:
         compiled = lower(row.program())()
+    check_kernels(row, compiled)
     trial = row.start(compiled)
     source, expected = "NumPy", trial.expected
     if expected is None:
@@ -78,6 +84,7 @@ def compile_for_h100(row: Row) -> str:
     program = row.program()
     shapes = absent_gpu.on(absent_gpu.mesh(), program.shapes)
     compiled = absent_gpu.compiled(program.fn, *shapes, donate_argnums=program.donated)
+    check_kernels(row, compiled)
     size, fusions = absent_gpu.temporary_bytes(compiled), compiled.as_text().count(" fusion(")
     return f"{size / MIB:8,.0f} MiB {fusions:5} fusions"
 

@@ -44,6 +44,7 @@ def test_every_row_passes_with_no_optional_package(tmp_path):
     for name, reference in [
         ("with gradient: corner_pool", "NumPy"),
         ("sparse.Trainer", "dense optax"),
+        ('data: "attention"', "plain"),
         ("step: jg.optimize", "plain"),
         ("step: tuned", "plain"),
         ("memory=1 MiB", "plain"),
