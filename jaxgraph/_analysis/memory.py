@@ -91,9 +91,10 @@ class DeviceModel:
     """The sizes of the arguments that every device has in full. So it has their gradients."""
     is_cautious: bool = False
     """Beside each matmul and convolution, XLA may hold one more array than seems needed."""
-    _known: WeakKeyDictionary[Graph, int] = dataclasses.field(
+    _known: WeakKeyDictionary[Graph | ClosedJaxpr | Jaxpr, int] = dataclasses.field(
         default_factory=WeakKeyDictionary, init=False
     )
+    """The peak of each graph, and the scratch of each call. Edits keep their calls' jaxprs."""
 
     def size(self, value: Var) -> int:
         """Its bytes on one device."""
@@ -125,9 +126,8 @@ class Buffers:
         self.instructions: list[Instruction] = []
         self.owners: list[Node] = []
         """The node of each instruction. A barrier has one for each operand."""
-        held: dict[int, int] = {}
         for node in facts.live:
-            kernel = _kernel(facts, node, device, _scratch(node, device, held))
+            kernel = _kernel(facts, node, device, _scratch(node, device))
             ends: list[tuple[Sequence[Value], Sequence[Var]]] = [(node.inputs, node.outputs)]
             if node.op == BARRIER:
                 ends = [((x,), (y,)) for x, y in zip(node.inputs, node.outputs, strict=True)]
@@ -257,7 +257,7 @@ def _bytes_read(facts: Index, value: Var) -> int:
     return 0 if is_made_up else byte_size(value)
 
 
-def _scratch(node: Node, device: DeviceModel, known: dict[int, int]) -> int:
+def _scratch(node: Node, device: DeviceModel) -> int:
     """What the node holds while it runs. Identical layers share their calls."""
     if node.op == "scan":  # A step may have its own copy of its rows.
         (body,) = node.bodies
@@ -271,7 +271,7 @@ def _scratch(node: Node, device: DeviceModel, known: dict[int, int]) -> int:
         return 7 * device.size(node.outputs[0])  # indices for each axis, and padded copies
     if (inner := _inner(node.eqn)) is None:
         return 0
-    if (key := id(inner)) not in known:
+    if inner not in (known := device._known):
         held = None
         if node.op == CALL:
             call = Call(**node.params)
@@ -279,8 +279,8 @@ def _scratch(node: Node, device: DeviceModel, known: dict[int, int]) -> int:
         if held is None:
             device = device.within_shards() if node.op == "shard_map" else device
             held = device.estimate(Graph.from_jaxpr(close(inner)))
-        known[key] = held
-    return known[key]
+        known[inner] = held
+    return known[inner]
 
 
 def _inner(eqn: JaxprEqn) -> ClosedJaxpr | Jaxpr | None:
