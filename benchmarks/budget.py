@@ -115,9 +115,15 @@ def convolutions(arguments: argparse.Namespace) -> None:
         case = cases[name]()
         step, args = jax.jit(case.step, donate_argnums=0), case.init()
         plain = absent_gpu.temporary_bytes(step.lower(*args).compile())
-        lean = jg.optimize(step, memory=plain * arguments.share)
-        print(*lean.graph(*args).notes[-3:], sep="\n", flush=True)
-        race(name, {PLAIN: step, OURS: lean.graph(*args)}, args, arguments.rounds, is_step=True)
+        for share in arguments.shares:
+            try:
+                lean = jg.optimize(step, memory=plain * share).graph(*args)
+            except jg.GraphError as refusal:
+                print(refusal, flush=True)
+                continue
+            print(*lean.notes[-3:], sep="\n", flush=True)
+            race(name, {PLAIN: step, OURS: lean}, args, arguments.rounds, is_step=True)
+            break
 
 
 def small(_: argparse.Namespace) -> None:
@@ -134,7 +140,9 @@ def main() -> None:
     parser.add_argument(
         "--networks", nargs="+", choices=(names := ["resnet50", "unet"]), default=names
     )
-    parser.add_argument("--share", type=float, default=1 / 3, help="of plain's memory")
+    parser.add_argument(
+        "--shares", nargs="+", type=float, default=[1 / 3, 0.35, 0.4], help="the first that fits"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="where to save memory against recomputation")
     arguments = parser.parse_args()

@@ -11,6 +11,7 @@ import numpy as np
 import jaxgraph as jg
 from examples.pretrained import minilm, resnet
 from jaxgraph._timing import median_seconds
+from jaxgraph.partition.backends._openvino.engine import has_bfloat16
 
 from .chart import record
 
@@ -51,7 +52,7 @@ def measure(name: str, batch: int) -> None:
         error = abs(run() - expected).max() / abs(expected).max()
         speedup = baseline / seconds[label]
         print(f"  {label:36}{seconds[label] * 1e3:8.1f} ms {speedup:6.2f}x  error {error:.1e}")
-        if batch == 1 and label in ("openvino f32", "openvino bf16"):
+        if batch == 1 and label in ("openvino f32", *["openvino bf16"] * has_bfloat16()):
             record(f"{label}: {name}", speedup)
 
 

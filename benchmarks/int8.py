@@ -13,6 +13,8 @@ from examples.pretrained import minilm, resnet, samples
 from jaxgraph._timing import median_seconds
 from jaxgraph.partition.backends._openvino.library import import_nncf, op, ov
 
+from .chart import record
+
 
 def resnet_case() -> tuple[Any, ...]:
     data = map(samples.photos, (samples.CALIBRATION_PHOTOS, samples.OTHER_PHOTOS))
@@ -77,6 +79,7 @@ def measure(name: str) -> None:
     contenders = {label: functools.partial(f, *first) for label, f in functions.items()}
     seconds = median_seconds(contenders, rounds=15)
     baseline = min(seconds["jax.jit"], seconds["jax.jit, frozen"])
+    record(f"openvino int8: {name}", baseline / seconds["openvino int8"])
     print(name, *rounded.graph(*first).notes, sep="\n  ")
     expected = [np.ravel(functions["jax.jit"](*args)) for args in others]
     for label, function in functions.items():
