@@ -170,6 +170,10 @@ LOOKUPS = _tagged("lookup")
 REDUCTIONS = _tagged("reduction")
 """Sums and extremes, which give the same when done in parts and then over the parts."""
 SELECTING_WINDOWS = _tagged("selecting_window")
+EXTREMA = frozenset(
+    kind + end for kind in ("", "reduce_", "reduce_window_", "scatter-") for end in ("max", "min")
+)
+"""Each number of their result is the largest or the smallest of some of their operands'."""
 CONTRACTIONS = _tagged("contraction")
 """Matmuls and convolutions."""
 

@@ -96,6 +96,7 @@ def in_shards(fn, out_specs):
 
 STEPS = {
     "layers under scan": gradient_of(scanned),
+    "two scans in a row": gradient_of(lambda w, h: scanned(w, jnp.sin(scanned(w, h)))),
     "a long scan": gradient_of(recurrent(37, reverse=False)),
     "a long reversed scan": gradient_of(recurrent(36, reverse=True)),
     "accumulation": accumulated,

@@ -20,7 +20,7 @@ from jaxgraph._core.call import Flat
 from jaxgraph._core.replacement import Pretraced
 from jaxgraph._jax.equations import is_ordered, rewire
 from jaxgraph._jax.interpreter import Values, evaluate
-from jaxgraph._jax.types import Value, shape_of, variables
+from jaxgraph._jax.types import Value, is_float, shape_of, variables
 from jaxgraph._primitives import REDUCTIONS
 
 from .flatten import is_light
@@ -192,7 +192,9 @@ class Joined:
 
 
 def _is_cheap(node: Node) -> bool:
-    """It costs no more than reading its result back would."""
+    """It costs no more than reading its result back would, and gives what it gave before."""
+    if node.op == "eq" and is_float(node.inputs[0]):
+        return False  # An operand that runs again may miss the maximum that was kept by one bit.
     is_hash = node.op == "random_bits"
     return is_light(node) and len(node.outputs) == 1 and node.op not in REDUCTIONS and not is_hash
 

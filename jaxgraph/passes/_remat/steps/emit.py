@@ -15,6 +15,7 @@ from jaxgraph._core import Graph, Node
 from jaxgraph._core.edit import without_dead_nodes
 from jaxgraph._core.inline import Inliner
 from jaxgraph._jax.equations import rewire
+from jaxgraph._jax.fence import drops_barriers, fenced, unknown_count
 from jaxgraph._jax.types import Value, is_float, size_of, variables
 from jaxgraph._primitives import CONVOLUTION
 
@@ -28,7 +29,7 @@ _LARGE_SHARE = 0.02
 
 def with_repeats(residuals: Residuals, schedule: Schedule, platform: str) -> Graph:
     if all(i >= 0 for i in schedule.order):
-        return residuals.graph
+        return residuals.given
     return _Emitter(residuals, schedule, platform).graph()
 
 
@@ -162,7 +163,21 @@ class _Emitter:
                 node, inputs, node.eqn.source_info.replace(name_stack=stack)
             )
             pairs = zip(node.outputs, results, strict=True)
-            self._repeated |= {old: new for old, new in pairs if old not in self._kept}
+            self._repeated |= {
+                old: self._unfused(new, node) if old in self._r.compared else new
+                for old, new in pairs
+                if old not in self._kept
+            }
+
+    def _unfused(self, value: Var, beside: Node) -> Value:
+        has_barriers = self._has_barriers and not drops_barriers()  # wherever the plan may run
+
+        def stored(x: Any) -> Any:
+            if has_barriers:
+                return lax.optimization_barrier(x)
+            return fenced(lambda: x, unknown_count([x]))
+
+        return self._apply(stored, "unfused", [value], beside)[0]
 
     def _is_repeat(self, value: Var) -> bool:
         return value in self._repeated and value not in self._kept

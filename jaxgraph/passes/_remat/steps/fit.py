@@ -11,7 +11,7 @@ from jaxgraph._core.edit import replace_bodies
 from jaxgraph.passes._blocks.mapped import mapped
 
 from .emit import with_repeats
-from .loops import in_chunks, paired_loops, with_fewer_rows
+from .loops import LoopPair, in_chunks, with_each_pair, with_fewer_rows
 from .phases import holds_backward_pass
 from .pooling import with_pooling_by_example
 from .schedules import Residuals
@@ -48,11 +48,12 @@ def with_marks(graph: Graph, device: DeviceModel) -> Graph:
     def marked(search: Residuals) -> bool:
         return any(search.is_marked(value) for value in search.unkept)
 
-    for pair in paired_loops(graph, device):
-        if marked(pair.residuals):
-            graph = with_fewer_rows(
-                graph, pair, KeptSearch(pair.residuals).best(float("inf")), device
-            )
+    def in_loop(graph: Graph, pair: LoopPair) -> Graph:
+        if not marked(pair.residuals):
+            return graph
+        return with_fewer_rows(graph, pair, KeptSearch(pair.residuals).best(float("inf")), device)
+
+    graph = with_each_pair(graph, device, in_loop)
     graph = _with_bodies(graph, graph.nodes, lambda _, body: with_marks(body, device))
     if not marked(residuals := Residuals(graph, device)):
         return graph
@@ -119,18 +120,22 @@ class Fitter:
         return self._device.estimate(graph) - (budget or 0)
 
     def _with_loops(self, graph: Graph, budget: float | None, means: _Means) -> Graph:
-        for pair in paired_loops(graph, self._device):
+        def fewer_rows(graph: Graph, pair: LoopPair) -> Graph:
             if (excess := self._excess(graph, budget)) <= 0:
-                break
+                return graph
             search = KeptSearch(pair.residuals)
             goal = search.square_root_bytes if budget is None else pair.bytes - excess
             edited = with_fewer_rows(graph, pair, search.best(goal, means.heavy), self._device)
-            graph = min(graph, edited, key=self._device.estimate)
-        for pair in paired_loops(graph, self._device) if means.chunks else ():
-            if (excess := self._excess(graph, budget)) > 0:
-                edited = in_chunks(graph, pair, excess, self._device)
-                graph = min(graph, edited, key=self._device.estimate)
-        return graph
+            return min(graph, edited, key=self._device.estimate)
+
+        def fewer_steps(graph: Graph, pair: LoopPair) -> Graph:
+            if (excess := self._excess(graph, budget)) <= 0:
+                return graph
+            edited = in_chunks(graph, pair, excess, self._device)
+            return min(graph, edited, key=self._device.estimate)
+
+        graph = with_each_pair(graph, self._device, fewer_rows)
+        return with_each_pair(graph, self._device, fewer_steps) if means.chunks else graph
 
     def _with_heavy_bodies(self, graph: Graph, budget: float | None, means: _Means) -> Graph:
         """Such as a loop that accumulates gradients, or the backward half of a checkpoint."""

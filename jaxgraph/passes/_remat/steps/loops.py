@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,30 +37,35 @@ class LoopPair(NamedTuple):
     """What is stacked now, and what a step needs."""
 
 
-def paired_loops(graph: Graph, device: DeviceModel) -> Iterator[LoopPair]:
-    facts, taken = index(graph), set()
-    for node in facts.live:
-        first = mapped(node)
-        if not first or holds_backward_pass(node):
-            continue
-        second = reader_of_residuals(facts, first, lambda value: size_of(value) > 1)
-        if not second or second.node in taken or not needs_cotangents(second.node):
-            continue
-        taken.add(second.node)
-        inner = device.within_shards() if node.op == "shard_map" else device
-        joined = Joined(graph, first, second)
-        residuals = Residuals(joined.graph, inner, _stacking(first, joined))
-        stacked = [
-            value
-            for value, kind in zip(node.outputs, first.gives, strict=True)
-            if kind != CARRY and value not in facts.returned
-            if facts.live_users(value) == [second.node]
-        ]
-        rows = [first.body.outputs[node.outputs.index(value)] for value in stacked]
-        held = residuals.length * sum(map(inner.size, variables(rows))) + inner.estimate(
-            second.body
-        )
-        yield LoopPair(first, second, joined, residuals, stacked, held)
+def with_each_pair(
+    graph: Graph, device: DeviceModel, edit: Callable[[Graph, LoopPair], Graph]
+) -> Graph:
+    """An edit rewires the loops after it, so each pair is sought in the graph as it is by then."""
+    loops = [x._lineage for x in index(graph).live if mapped(x) and not holds_backward_pass(x)]
+    for lineage in loops:
+        node = next((x for x in index(graph).live if x._lineage is lineage), None)
+        if node and (first := mapped(node)) and (pair := _pair_of(graph, first, device)):
+            graph = edit(graph, pair)
+    return graph
+
+
+def _pair_of(graph: Graph, first: Mapped, device: DeviceModel) -> LoopPair | None:
+    facts, node = index(graph), first.node
+    second = reader_of_residuals(facts, first, lambda value: size_of(value) > 1)
+    if not second or not needs_cotangents(second.node):
+        return None
+    inner = device.within_shards() if node.op == "shard_map" else device
+    joined = Joined(graph, first, second)
+    residuals = Residuals(joined.graph, inner, _stacking(first, joined))
+    stacked = [
+        value
+        for value, kind in zip(node.outputs, first.gives, strict=True)
+        if kind != CARRY and value not in facts.returned
+        if facts.live_users(value) == [second.node]
+    ]
+    rows = [first.body.outputs[node.outputs.index(value)] for value in stacked]
+    held = residuals.length * sum(map(inner.size, variables(rows))) + inner.estimate(second.body)
+    return LoopPair(first, second, joined, residuals, stacked, held)
 
 
 def _stacking(first: Mapped, joined: Joined) -> Stacking:

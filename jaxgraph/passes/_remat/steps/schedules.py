@@ -23,6 +23,7 @@ from jaxgraph._jax.subjaxprs import equations
 from jaxgraph._primitives import TABLE, multiplies
 
 from ..obstacles import is_forced, obstacle_in_step
+from .extrema import with_own_extrema
 from .phases import holds_backward_pass
 
 # Writing a byte and reading it back takes about as long as this many operations.
@@ -59,7 +60,9 @@ class Residuals:
     """A graph's values and instructions by number, and which of them may be dropped or repeated."""
 
     def __init__(self, graph: Graph, device: DeviceModel, stacking: Stacking | None = None) -> None:
-        self.graph, self.facts, self.device = graph, index(graph), device
+        self.given, self.device = graph, device
+        self.graph, comparisons, self._own_extrema, self.compared = with_own_extrema(graph)
+        self.facts = index(self.graph)
         carried = stacking.carried if stacking else ()
         self.buffers = buffers = Buffers(self.facts, device, carried)
         self.instructions, self.nodes = buffers.instructions, buffers.owners
@@ -70,7 +73,7 @@ class Residuals:
         is_late: Callable[[Node], bool] = (
             stacking.late.__contains__ if stacking else holds_backward_pass
         )
-        self.is_late = list(map(is_late, self.nodes))
+        self.is_late = [is_late(comparisons.get(node, node)) for node in self.nodes]
         self.sizes = list(buffers.sizes)
         for value in () if stacking else self.plain.results:
             self.sizes[value] = 0
@@ -166,8 +169,9 @@ class Residuals:
         """What an alias stands for is kept in its place."""
         if not self.is_repeatable(value):
             return False
-        is_invariant = stacking and self.buffers.values[value] not in stacking.varying
-        return bool(self.is_alias(value) or self.is_marked(value) or is_invariant)
+        variable = self.buffers.values[value]
+        is_tied = variable in self._own_extrema or (stacking and variable not in stacking.varying)
+        return bool(self.is_alias(value) or self.is_marked(value) or is_tied)
 
     def _cost(self, i: int) -> int:
         stored = (x for x in self.instructions[i].results if x in self.plain.spans)
