@@ -45,5 +45,11 @@ def test_snippets_run_and_links_resolve(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)), {"__name__": "page"})
     prose = re.sub(r"```.*?```|`.*?`", "", text, flags=re.S)
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists() and (not anchor or anchor in anchors_of(linked)), (target, anchor)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
