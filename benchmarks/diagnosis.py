@@ -111,9 +111,12 @@ def compare_times(names: list[str]) -> None:
     print(f"{'':12}{'step, s':>9}{'rows, s':>9}{'ratio':>7}{'placed':>8}")
     for name in names:
         fn, state, batch = cases[name]()
-        rows = jg.profile(fn, state, batch).rows
-        whole, placed = (sum(x.seconds or 0 for x in rows if x.phase or all_) for all_ in (1, 0))
-        plain = step_seconds(fn, state, batch)
+        turns = []
+        for _ in range(3):
+            rows = jg.profile(fn, state, batch).rows
+            sums = (sum(x.seconds or 0 for x in rows if x.phase or all_) for all_ in (1, 0))
+            turns.append([*sums, step_seconds(fn, state, batch, rounds=3)])
+        whole, placed, plain = np.median(turns, 0)
         print(
             f"{name:12}{plain:9.3f}{whole:9.3f}{whole / plain:7.2f}{placed / whole:8.1%}",
             flush=True,
