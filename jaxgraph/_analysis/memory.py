@@ -95,6 +95,7 @@ class DeviceModel:
         default_factory=WeakKeyDictionary, init=False
     )
     """The peak of each graph, and the scratch of each call. Edits keep their calls' jaxprs."""
+    _kernels: dict[Node, Kernel] = dataclasses.field(default_factory=dict, init=False)
 
     def size(self, value: Var) -> int:
         """Its bytes on one device."""
@@ -127,7 +128,10 @@ class Buffers:
         self.owners: list[Node] = []
         """The node of each instruction. A barrier has one for each operand."""
         for node in facts.live:
-            kernel = _kernel(facts, node, device, _scratch(node, device))
+            if (kernel := device._kernels.get(node)) is None:
+                kernel = device._kernels[node] = _kernel(
+                    facts, node, device, _scratch(node, device)
+                )
             ends: list[tuple[Sequence[Value], Sequence[Var]]] = [(node.inputs, node.outputs)]
             if node.op == BARRIER:
                 ends = [((x,), (y,)) for x, y in zip(node.inputs, node.outputs, strict=True)]

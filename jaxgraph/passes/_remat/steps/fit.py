@@ -67,6 +67,7 @@ class Fitter:
         self._device = device
         self._pooled: dict[Graph, Graph] = {}
         self._searches: dict[Graph, tuple[Residuals, KeptSearch]] = {}
+        self._edits: dict[tuple[Graph, float | None, bool], tuple[Graph, float]] = {}
 
     def fitted(self, graph: Graph, budget: float, repeats: int = _ROUNDS) -> Graph:
         """With the least recomputation whose estimate is within the budget, or else the leanest.
@@ -95,7 +96,9 @@ class Fitter:
             if graph not in self._searches:
                 residuals = Residuals(graph, self._device)
                 self._searches[graph] = residuals, KeptSearch(residuals)
-            edited, goal = self._with_own_repeats(*self._searches[graph], budget, means.heavy)
+            if (key := (graph, budget, means.heavy)) not in self._edits:
+                self._edits[key] = self._with_own_repeats(*self._searches[graph], *key[1:])
+            edited, goal = self._edits[key]
             before, after = map(self._device.estimate, (graph, edited))
             if after >= before or (after > 0.98 * before and after > goal):
                 break
