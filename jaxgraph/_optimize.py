@@ -84,11 +84,12 @@ def _optimized(
         return run_blockwise(result, platform=platform, shrink=shrink)
 
     result = in_blocks(1) if memory is None else fit_into(memory, in_blocks, cautious)
-    before, after = (mebibytes(device.estimate(x)) for x in (graph, result))
+    before = mebibytes(device.estimate(graph))
     if result.nodes == graph.nodes:
         verdict = f"leaves the program as it is. Its temporary memory is an estimated {before}"
     elif memory is not None:  # The note on the budget has the better figure for the result.
         verdict = f"starts from an estimated {before} of temporary memory"
     else:
+        after = mebibytes(device.estimate(result))
         verdict = f"takes the temporary memory from an estimated {before} to {after}"
     return result.with_notes(Note(f"On a {platform.upper()}, jg.optimize {verdict}."))

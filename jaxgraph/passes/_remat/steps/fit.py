@@ -123,22 +123,21 @@ class Fitter:
         return self._device.estimate(graph) - (budget or 0)
 
     def _with_loops(self, graph: Graph, budget: float | None, means: _Means) -> Graph:
+        def fits(graph: Graph) -> bool:
+            return self._excess(graph, budget) <= 0
+
         def fewer_rows(graph: Graph, pair: LoopPair) -> Graph:
-            if (excess := self._excess(graph, budget)) <= 0:
-                return graph
-            search = KeptSearch(pair.residuals)
+            search, excess = KeptSearch(pair.residuals), self._excess(graph, budget)
             goal = search.square_root_bytes if budget is None else pair.bytes - excess
             edited = with_fewer_rows(graph, pair, search.best(goal, means.heavy), self._device)
             return min(graph, edited, key=self._device.estimate)
 
         def fewer_steps(graph: Graph, pair: LoopPair) -> Graph:
-            if (excess := self._excess(graph, budget)) <= 0:
-                return graph
-            edited = in_chunks(graph, pair, excess, self._device)
+            edited = in_chunks(graph, pair, self._excess(graph, budget), self._device)
             return min(graph, edited, key=self._device.estimate)
 
-        graph = with_each_pair(graph, self._device, fewer_rows)
-        return with_each_pair(graph, self._device, fewer_steps) if means.chunks else graph
+        graph = with_each_pair(graph, self._device, fewer_rows, fits)
+        return with_each_pair(graph, self._device, fewer_steps, fits) if means.chunks else graph
 
     def _with_heavy_bodies(self, graph: Graph, budget: float | None, means: _Means) -> Graph:
         """Such as a loop that accumulates gradients, or the backward half of a checkpoint."""

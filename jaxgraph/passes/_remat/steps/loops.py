@@ -38,11 +38,16 @@ class LoopPair(NamedTuple):
 
 
 def with_each_pair(
-    graph: Graph, device: DeviceModel, edit: Callable[[Graph, LoopPair], Graph]
+    graph: Graph,
+    device: DeviceModel,
+    edit: Callable[[Graph, LoopPair], Graph],
+    until: Callable[[Graph], bool] = lambda _: False,
 ) -> Graph:
     """An edit rewires the loops after it, so each pair is sought in the graph as it is by then."""
     loops = [x._lineage for x in index(graph).live if mapped(x) and not holds_backward_pass(x)]
     for lineage in loops:
+        if until(graph):
+            break
         node = next((x for x in index(graph).live if x._lineage is lineage), None)
         if node and (first := mapped(node)) and (pair := _pair_of(graph, first, device)):
             graph = edit(graph, pair)

@@ -170,8 +170,10 @@ class Residuals:
         if not self.is_repeatable(value):
             return False
         variable = self.buffers.values[value]
-        is_tied = variable in self._own_extrema or (stacking and variable not in stacking.varying)
-        return bool(self.is_alias(value) or self.is_marked(value) or is_tied)
+        if variable in self._own_extrema:
+            return True
+        is_invariant = stacking and variable not in stacking.varying
+        return bool(self.is_alias(value) or self.is_marked(value) or is_invariant)
 
     def _cost(self, i: int) -> int:
         stored = (x for x in self.instructions[i].results if x in self.plain.spans)
